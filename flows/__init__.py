@@ -1,0 +1,1 @@
+"""The session and its phases, as Prefect flows. Start reading at `session.py`."""

@@ -1,0 +1,1 @@
+"""servetune makes an LLM inference server faster, and proves it."""

@@ -1,0 +1,80 @@
+"""What servetune needs from a place where servers run."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+
+@dataclass(frozen=True)
+class Command:
+    argv: Sequence[str]
+    env: Mapping[str, str] = field(default_factory=dict)
+    """Set on top of the host's own environment."""
+    unset_env: Sequence[str] = ()
+    cwd: str | None = None
+
+
+@dataclass(frozen=True)
+class Finished:
+    exit_code: int | None
+    """None if it ran out of time. Negative for a signal; 127 if the program could not be started."""
+    output: str
+    """Standard output and error together."""
+
+
+class Process(Protocol):
+    """A command and all that it starts, detached children too. The tree ends when servetune does, however it ends."""
+
+    def exit_code(self) -> int | None:
+        """The first process's exit code, or None while it runs. Raises HostError if the host is lost."""
+
+    def alive(self) -> bool:
+        """Whether any process of the tree still runs. Raises HostError if the host is lost."""
+
+    def listens_on(self, port: int) -> bool | None:
+        """Whether a process of the tree holds the listener on this port. None: could not tell."""
+
+    def command_lines(self) -> list[list[str]]:
+        """The argv of each process of the tree, as the kernel has it."""
+
+    def stop(self) -> None:
+        """Ends the whole tree, and returns when it is gone and its log is complete. Safe from any thread, and twice."""
+
+
+class Host(Protocol):
+    name: str
+    """Names the machine and its devices. Two hosts with one name are one lane."""
+
+    def start(self, command: Command, log: Path) -> Process:
+        """Starts a command, whose output is appended to `log` on this machine as it comes."""
+
+    def run(self, command: Command, timeout_s: float, log: Path | None = None) -> Finished:
+        """Runs a command to its end or its time limit, and leaves nothing of it running."""
+
+    def call(self, function: Callable[..., object], *args: object, timeout_s: float = 60) -> object:
+        """Runs a self-contained, standard-library function on the host. Arguments and result are JSON data."""
+
+    def free_port(self) -> int: ...
+
+    def reach(self, port: int) -> AbstractContextManager[str]:
+        """The base URL, on this machine's loopback, of a port on the host's loopback."""
+
+    def path(self, local: Path) -> str:
+        """Where a file or folder of this machine lies on the host, once pushed."""
+
+    def push(self, local: Path) -> str:
+        """Brings the host's copy of a file or folder up to date, and returns its path there."""
+
+    def pull(self, local: Path) -> None:
+        """Brings back what the host wrote under `path(local)`."""
+
+    def lane(self, holder: str, on_wait: Callable[[str], None]) -> AbstractContextManager[None]:
+        """Holds the host's devices against every other session. `on_wait` is told who holds them."""
+
+    def reap(self) -> int:
+        """Stops what a dead servetune left on this host, and returns how many processes that was."""
+
+    def close(self) -> None:
+        """Stops every process that this object started, and disconnects."""

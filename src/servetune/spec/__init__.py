@@ -1,0 +1,1 @@
+"""The spec: the TOML file, or run form, that describes a session."""

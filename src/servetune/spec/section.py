@@ -1,0 +1,78 @@
+"""What all sections of the spec share: strict keys, and values as people type them."""
+
+import difflib
+import re
+import shlex
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationInfo, model_validator
+
+from servetune.records import Record
+
+
+class Section(Record):
+    """A table of the spec. Its fields' docstrings are the descriptions in Prefect's run form and in the manual."""
+
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, data: object) -> object:
+        if not isinstance(data, Mapping):
+            return data
+        table: dict[str, object] = {}
+        for written, value in data.items():
+            key = str(written).strip().lower().replace("-", "_")
+            if key not in cls.model_fields:
+                meant = difflib.get_close_matches(key, list(cls.model_fields), n=1)
+                mend = f"did you mean {meant[0]!r}?" if meant else f"the keys here are {', '.join(cls.model_fields)}"
+                raise ValueError(f"unknown key {written!r}; {mend}")
+            if key in table:
+                raise ValueError(f"{key!r} is given twice, once as {written!r}; remove one")
+            table[key] = value
+        return table
+
+
+def word(value: object) -> object:
+    """A TOML scalar as a command line spells it."""
+    if isinstance(value, bool):
+        return str(value).lower()
+    return str(value) if isinstance(value, int | float) else value
+
+
+def _words(value: object) -> object:
+    if isinstance(value, str):
+        try:
+            return shlex.split(re.sub(r"\\[ \t]*\r?\n", " ", value))
+        except ValueError as error:
+            raise ValueError(f"{str(error).lower()}; close the quote, or give a list of arguments") from error
+    return [word(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _environment(value: object) -> object:
+    if not isinstance(value, Mapping):
+        return value
+    for name in value:
+        if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
+            raise ValueError(f"{name!r} is not a variable's name; use letters, digits and underscores")
+    return {name: word(item) for name, item in value.items()}
+
+
+def beside_spec(value: str, info: ValidationInfo) -> Path:
+    """Where a path written in a spec points: `~` is home, and a relative path starts at the spec's folder."""
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return (folder / Path(value.strip()).expanduser()).resolve()
+
+
+Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)
+OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | int | Mapping) else value)
+
+Words = Annotated[list[str], BeforeValidator(_words)]
+"""An argument list, given as a list or as one string that is split as a shell would."""
+
+Environment = Annotated[dict[str, str], BeforeValidator(_environment)]
+
+SpecPath = Annotated[str, AfterValidator(lambda value, info: str(beside_spec(value, info)) if value else "")]
+"""An absolute path on this machine, or "" for none: the run form shows `X | None` as a pair of tabs."""

@@ -1,0 +1,1 @@
+"""Thin Prefect tasks over the core, with their cache keys and retries."""
