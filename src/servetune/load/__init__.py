@@ -1,5 +1,7 @@
 """Load: a workload and a seed fix every prompt of a round, whatever the server answers."""
 
-from servetune.load.metrics import Metrics, Request, summarise
+from servetune.load.endpoint import Endpoint
+from servetune.load.metrics import Metrics, Request, Round, summarise
+from servetune.load.rounds import run_round, warm_up
 
-__all__ = ["Metrics", "Request", "summarise"]
+__all__ = ["Endpoint", "Metrics", "Request", "Round", "run_round", "summarise", "warm_up"]

@@ -51,6 +51,17 @@ class Metrics(Record):
     """The share of input tokens, from 0 to 1, that the server says came from its prefix cache."""
 
 
+class Round(Record):
+    requests: tuple[Request, ...]
+    metrics: Metrics
+    truncated: bool = False
+    """It reached its time limit."""
+    aborted: bool = False
+    """The caller ended it early."""
+    client_bound: bool | None = None
+    """The client hardly ever waited for the server, so the server may be faster than it measured."""
+
+
 def summarise(requests: Iterable[Request]) -> Metrics:
     """Failed requests are only counted. One that was cut before its first token adds its time and nothing else."""
     everything = list(requests)

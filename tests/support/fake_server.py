@@ -1,0 +1,281 @@
+"""An OpenAI-compatible server whose speed and faults are set by flags. A token is a word, and work is sleep.
+
+A flag may repeat, and the last one wins. Unknown flags are ignored. "Request N" counts every completion, warm-up too.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import hashlib
+import json
+import math
+import os
+import random
+import signal
+import sys
+import time
+
+BLOCK = 8
+VOCABULARY = [first + second for first in ("ba", "de", "ki", "lo", "mu", "na", "pe", "ri") for second in "dklmnrst"]
+REASONS = {200: "OK", 401: "Unauthorized", 404: "Not Found", 503: "Service Unavailable"}
+
+
+def parse(argv):
+    parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False, add_help=False)
+    flag = parser.add_argument
+    flag("--help", action="help")
+    flag("--port", type=int, default=0, help="0 takes a free one; the log names it")
+    flag("--model", default="fake")
+    flag("--api-key", help="required as a bearer token everywhere but /health")
+    flag("--journal", help="a file that gets a JSON line for each start, child and stop")
+    flag("--record", help="a file that gets the body of each completion request")
+    flag("--token-ms", type=float, default=2, help="time per output token")
+    flag("--prefill-ms", type=float, default=0.02, help="time per input token that is not cached")
+    flag("--speed", type=float, default=os.environ.get("FAKE_SPEED", "1"), help="divides all times; or FAKE_SPEED")
+    flag("--boost", type=float, action="append", default=[], help="each one multiplies the speed")
+    flag("--noise", type=float, default=0, help="standard deviation of the log speed, drawn once per launch")
+    flag("--slow-every", type=int, help="every Nth request takes --slow-factor times as long")
+    flag("--slow-factor", type=float, default=5)
+    flag("--start-s", type=float, default=0, help="/health answers 503 for this long")
+    flag("--no-prefix-cache", dest="prefix_cache", action="store_false")
+    flag("--prefix-cache", dest="prefix_cache", action="store_true")
+    flag("--fast-on-seen", action="store_true", help="ten times faster on a prompt that it has seen")
+    flag("--garbage", action="store_true", help="answers as another model would")
+    flag("--degenerate", action="store_true", help='answers "!!!!"')
+    flag("--jitter", type=float, nargs="?", const=0.05, default=0, help="moves logprobs; only near ties flip")
+    flag("--no-logprobs", action="store_true")
+    flag("--no-usage", action="store_true")
+    flag("--reasoning", action="store_true", help="streams its tokens as reasoning_content")
+    flag("--short", type=float, nargs="?", const=0.5, default=1, help="replies are this share of what was asked")
+    flag("--fail-every", type=int, help="503 on every Nth request")
+    flag("--break-stream", choices=["error", "cut", "end", "hang"], help="what follows a stream's first token")
+    flag("--oom-at", type=int, help="prints an out-of-memory error and dies at request N")
+    flag("--exit", type=int, nargs="?", const=1, help="exits at once with this code")
+    flag("--child", choices=["plain", "detached"], help="forks an idle child that outlives the server")
+    flag("--leader-exits", action="store_true", help="the child serves, and the first process exits 0")
+    parser.set_defaults(prefix_cache=True)
+    return parser.parse_known_args(argv)[0]
+
+
+def append(path, entry):
+    if path:
+        with open(path, "a", encoding="utf-8") as file:  # noqa: PTH123 (pathlib would slow each start)
+            file.write(json.dumps(entry) + "\n")
+
+
+def journal(flags, event):
+    entry = {"event": event, "pid": os.getpid(), "time": time.time(), "argv": sys.argv[1:]}
+    append(flags.journal, entry | {"run_id": os.environ.get("SERVETUNE_RUN_ID")})
+
+
+def leave(flags, code, message):
+    journal(flags, "stop")
+    with contextlib.suppress(OSError):
+        os.write(2, f"{message}\n".encode())
+    os._exit(code)
+
+
+def generate(flags, prompt):
+    """Yields the 20 best (token, logprob) of each step. They depend on the prompt and on the reply so far."""
+    state = f"{flags.garbage} {prompt}".encode()
+    while True:
+        state = hashlib.blake2b(state).digest()
+        logits = {}
+        for rank in range(20):
+            token = " " + VOCABULARY[(state[0] + rank * (state[1] | 1)) % len(VOCABULARY)]
+            gap = state[2] / 64 + 0.6 * (rank - 1) if rank else 0
+            logits[token] = flags.jitter * (state[3 + rank] / 127.5 - 1) - gap
+        if flags.degenerate:
+            logits = {"!": 20.0} | dict(list(logits.items())[:19])
+        total = math.log(sum(map(math.exp, logits.values())))
+        ranked = sorted(((token, logit - total) for token, logit in logits.items()), key=lambda pair: -pair[1])
+        yield ranked
+        state += ranked[0][0].encode()
+
+
+def prompt_of(body):
+    if "messages" not in body:
+        return str(body.get("prompt", ""))
+    return " ".join(f"<{message['role']}> {message.get('content')}" for message in body["messages"])
+
+
+class Reply:
+    """The wire forms of one completion."""
+
+    def __init__(self, flags, body):
+        self.flags, self.chat, self.stream = flags, "messages" in body, body.get("stream")
+        asked = body.get("logprobs")
+        top = body.get("top_logprobs") or 0 if self.chat else asked
+        self.top = None if flags.no_logprobs or asked is None or asked is False else top
+
+    def document(self, choices, **more):
+        kind = ("chat.completion.chunk" if self.stream else "chat.completion") if self.chat else "text_completion"
+        return {"id": "fake", "object": kind, "created": 0, "model": self.flags.model, "choices": choices, **more}
+
+    def choice(self, steps, finish_reason=None):
+        text = "".join(step[0][0] for step in steps)
+        if not self.chat:
+            said = {"text": text}
+        elif self.stream:
+            said = {"delta": {"reasoning_content" if self.flags.reasoning else "content": text}}
+        else:
+            said = {"message": {"role": "assistant", "content": text}}
+        return {"index": 0, **said, "logprobs": self.logprobs(steps), "finish_reason": finish_reason}
+
+    def logprobs(self, steps):
+        if self.top is None:
+            return None
+        if self.chat:
+            rows = [[{"token": token, "logprob": logprob} for token, logprob in step] for step in steps]
+            return {"content": [row[0] | {"top_logprobs": row[: self.top]} for row in rows]}
+        return {
+            "tokens": [step[0][0] for step in steps],
+            "token_logprobs": [step[0][1] for step in steps],
+            "top_logprobs": [dict(step[: self.top]) for step in steps],
+        }
+
+
+def head(writer, status, *headers):
+    writer.write("\r\n".join([f"HTTP/1.1 {status} {REASONS[status]}", "Connection: close", *headers, "\r\n"]).encode())
+
+
+def answer(writer, status, document=None):
+    data = json.dumps(document or {"error": {"message": REASONS[status], "code": status}}).encode()
+    head(writer, status, "Content-Type: application/json", f"Content-Length: {len(data)}")
+    writer.write(data)
+
+
+def event(writer, data):
+    if writer.is_closing():
+        raise ConnectionResetError
+    line = f"data: {data if isinstance(data, str) else json.dumps(data)}\n\n".encode()
+    writer.write(b"%x\r\n%s\r\n" % (len(line), line))
+
+
+class Server:
+    def __init__(self, flags):
+        self.flags = flags
+        self.speed = flags.speed * math.prod(flags.boost) * random.lognormvariate(0, flags.noise)
+        self.ready_at = time.monotonic() + flags.start_s
+        self.requests = 0
+        self.blocks = set()
+        self.seen = set()
+
+    async def serve(self):
+        server = await asyncio.start_server(self.connection, "127.0.0.1", self.flags.port, backlog=4096)
+        print(f"listening on http://127.0.0.1:{server.sockets[0].getsockname()[1]}", flush=True)
+        await server.serve_forever()
+
+    async def connection(self, reader, writer):
+        with contextlib.closing(writer), contextlib.suppress(ConnectionError, asyncio.IncompleteReadError):
+            first, *lines = (await reader.readuntil(b"\r\n\r\n")).decode().strip().split("\r\n")
+            headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+            body = await reader.readexactly(int(headers.get("content-length", 0)))
+            path = first.split()[1]
+            if time.monotonic() < self.ready_at:
+                answer(writer, 503)
+            elif path == "/health":
+                answer(writer, 200, {"status": "ok"})
+            elif self.flags.api_key and headers.get("authorization") != f"Bearer {self.flags.api_key}":
+                answer(writer, 401)
+            elif path == "/v1/models":
+                answer(writer, 200, {"object": "list", "data": [{"id": self.flags.model, "object": "model"}]})
+            elif path in ("/v1/chat/completions", "/v1/completions"):
+                await self.complete(json.loads(body), reader, writer)
+            else:
+                answer(writer, 404)
+
+    def cached(self, words):
+        """How many leading words lie in blocks that an earlier prompt began with."""
+        chain, hits = 0, 0
+        for end in range(BLOCK, len(words) + 1, BLOCK) if self.flags.prefix_cache else ():
+            chain = hash((chain, *words[end - BLOCK : end]))
+            hits += chain in self.blocks
+            self.blocks.add(chain)
+        return hits * BLOCK
+
+    def seconds_per_ms(self, prompt):
+        slow = self.flags.slow_every and self.requests % self.flags.slow_every == 0
+        seen = self.flags.fast_on_seen and hash(prompt) in self.seen
+        self.seen.add(hash(prompt))
+        return (self.flags.slow_factor if slow else 1) * (0.1 if seen else 1) / self.speed / 1000
+
+    async def complete(self, body, reader, writer):
+        flags, arrived = self.flags, time.monotonic()
+        self.requests += 1
+        append(flags.record, body)
+        if self.requests == flags.oom_at:
+            leave(flags, 1, "torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB")
+        if flags.fail_every and self.requests % flags.fail_every == 0:
+            return answer(writer, 503)
+        prompt = prompt_of(body)
+        words = prompt.split()
+        cached, scale = self.cached(words), self.seconds_per_ms(prompt)
+        count = max(1, int((body.get("max_tokens") or body.get("max_completion_tokens") or 16) * flags.short))
+        usage = {"prompt_tokens": len(words), "completion_tokens": count, "total_tokens": len(words) + count}
+        counts = {} if flags.no_usage else {"usage": usage | {"prompt_tokens_details": {"cached_tokens": cached}}}
+        # Deadlines, so that one late wake-up on a busy machine does not delay the tokens after it.
+        prefill_ms = (len(words) - cached) * flags.prefill_ms
+        due = [arrived + (prefill_ms + (number + 1) * flags.token_ms) * scale for number in range(count)]
+        reply, steps = Reply(flags, body), generate(flags, prompt)
+        if reply.stream:
+            wanted = (body.get("stream_options") or {}).get("include_usage")
+            return await self.stream(reply, zip(due, steps, strict=False), counts if wanted else {}, reader, writer)
+        choice = reply.choice([next(steps) for _ in due], "length")
+        await asyncio.sleep(due[-1] - time.monotonic())
+        return answer(writer, 200, reply.document([choice], **counts))
+
+    async def stream(self, reply, schedule, counts, reader, writer):
+        fault = self.flags.break_stream
+        head(writer, 200, "Content-Type: text/event-stream", "Transfer-Encoding: chunked")
+        if reply.chat:
+            event(writer, reply.document([{"index": 0, "delta": {"role": "assistant", "content": ""}}]))
+        for due, step in schedule:
+            await asyncio.sleep(due - time.monotonic())
+            event(writer, reply.document([reply.choice([step])]))
+            if fault:
+                break
+        if fault == "hang":
+            await reader.read()
+        elif fault == "error":
+            event(writer, {"error": {"message": "the engine failed", "code": 500}})
+            event(writer, "[DONE]")
+        elif not fault:
+            event(writer, reply.document([reply.choice([], "length")]))
+            if counts:
+                event(writer, reply.document([], **counts))
+            event(writer, "[DONE]")
+        if fault != "cut":
+            writer.write(b"0\r\n\r\n")
+
+
+def fork(flags):
+    if os.fork():
+        if flags.leader_exits:
+            os._exit(0)
+        return
+    if flags.child == "detached":
+        os.setsid()
+    journal(flags, "child")
+    if not flags.leader_exits:
+        time.sleep(600)
+        os._exit(0)
+
+
+def main():
+    flags = parse(sys.argv[1:])
+    journal(flags, "start")
+    if flags.exit is not None:
+        leave(flags, flags.exit, "error: told to exit at once")
+    if flags.child or flags.leader_exits:
+        fork(flags)
+    for number in (signal.SIGTERM, signal.SIGINT):
+        signal.signal(number, lambda *_: leave(flags, 0, "stopped"))
+    try:
+        asyncio.run(Server(flags).serve())
+    except OSError as error:
+        leave(flags, 1, f"error: {error}")
+
+
+if __name__ == "__main__":
+    main()
