@@ -1,0 +1,154 @@
+"""Our end of the line to a warden, whatever carries it."""
+
+import contextlib
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Protocol
+
+import msgspec
+
+from servetune.errors import HostError
+from servetune.text import printable
+
+ANSWER_S = 120
+"""How long a warden may take to start, to answer or to stop, on top of its grace."""
+
+
+class Pipes(Protocol):
+    """The standard streams of a process on a host. Its standard error goes to a log."""
+
+    def write(self, data: bytes) -> None:
+        """Raises OSError if the other end is gone."""
+
+    def lines(self) -> Iterator[bytes]:
+        """Its standard output, until it ends or is lost. The log is complete by then."""
+
+    def close(self) -> None: ...
+
+
+class _State(msgspec.Struct):
+    """The sum of a warden's events."""
+
+    heard: bool = False
+    ready: bool = False
+    exit_code: int | None = None
+    alive: bool = True
+    waits_for: str | None = None
+    done: bool = False
+    survivors: int = 0
+    error: str | None = None
+
+
+class Warden:
+    """One job on a host. For a command, this is its `Process`."""
+
+    def __init__(self, host: str, pipes: Pipes, patience_s: float | None, on_stop: Callable[["Warden"], None]) -> None:
+        self.state = _State()
+        self._host, self._pipes, self._patience_s, self._on_stop = host, pipes, patience_s, on_stop
+        self._changed = threading.Condition()
+        self._asking, self._writing, self._stopping = threading.Lock(), threading.Lock(), threading.Lock()
+        self._answers: list[object] = []
+        self._ended = threading.Event()
+        self._stopped = False
+        self._heard_at = time.monotonic()
+
+    def begin(self, job: Mapping[str, object]) -> None:
+        threading.Thread(target=self._listen, daemon=True).start()
+        self._send({**job, "patience_s": self._patience_s})
+        self.expect(lambda: self.state.heard)
+        if self._patience_s:
+            threading.Thread(target=self._keep_alive, args=(self._patience_s,), daemon=True).start()
+
+    @property
+    def lost(self) -> bool:
+        return self._ended.is_set() and not self.state.done
+
+    def wait(self, until: Callable[[], object], timeout_s: float | None) -> bool:
+        """Whether the condition came true in time. Raises HostError if the warden is lost first."""
+        with self._changed:
+            self._changed.wait_for(lambda: until() or self.state.error or self._ended.is_set(), timeout_s)
+            if until():
+                return True
+        self._check()
+        return False
+
+    def expect(self, until: Callable[[], object]) -> None:
+        if not self.wait(until, ANSWER_S):
+            raise HostError(f"{self._host} does not answer")
+
+    def answer(self) -> object:
+        self.expect(lambda: self._answers or self.state.done)
+        return self._answers.pop() if self._answers else None
+
+    def exit_code(self) -> int | None:
+        self._check()
+        return self.state.exit_code
+
+    def alive(self) -> bool:
+        self._check()
+        return self.state.alive
+
+    def listens_on(self, port: int) -> bool | None:
+        answer = self._ask("listens_on", port)
+        return False if self.state.done else None if answer is None else bool(answer)
+
+    def command_lines(self) -> list[list[str]]:
+        answer = self._ask("command_lines")
+        return answer if isinstance(answer, list) else []
+
+    def stop(self) -> None:
+        with self._stopping:
+            if self._stopped:
+                return
+            if self.state.heard:
+                self._send(["stop"])
+                self._ended.wait(ANSWER_S)
+            self._pipes.close()
+            self._stopped = True
+            self._on_stop(self)
+        if self.state.survivors:
+            raise HostError(f"{self._host}: {self.state.survivors} of our processes outlived SIGKILL")
+
+    def _check(self) -> None:
+        if self.state.error:
+            raise HostError(f"{self._host}: {printable(self.state.error)}")
+        if self.lost:
+            raise HostError(f"{self._host} was lost: its connection broke, or the process that guards ours was killed")
+
+    def _ask(self, *question: object) -> object:
+        with self._asking:
+            self._send(question)
+            return self.answer()
+
+    def _send(self, message: object) -> None:
+        with self._writing, contextlib.suppress(OSError):  # The listener reports the loss.
+            self._pipes.write(json.dumps(message).encode() + b"\n")
+
+    def _listen(self) -> None:
+        try:
+            for line in self._pipes.lines():
+                with contextlib.suppress(ValueError):  # A login shell may print a greeting.
+                    self._note(json.loads(line[line.find(b"{") :]))
+        finally:
+            with self._changed:
+                self._ended.set()
+                self._changed.notify_all()
+
+    def _note(self, event: dict[str, object]) -> None:
+        with self._changed:
+            self._heard_at = time.monotonic()
+            if "answer" in event:
+                self._answers.append(event["answer"])
+            for name in event.keys() & _State.__struct_fields__:
+                setattr(self.state, name, event[name])
+            self._changed.notify_all()
+
+    def _keep_alive(self, patience_s: float) -> None:
+        """A network can fail without closing anything, so each end gives the other up after a silence."""
+        while not self._ended.wait(patience_s / 6):
+            if time.monotonic() - self._heard_at > patience_s:
+                self._pipes.close()
+                return
+            self._send(["ping"])

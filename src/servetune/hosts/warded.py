@@ -1,0 +1,144 @@
+"""All that hosts share. They differ only in how a warden is spawned, how files move and how ports are reached."""
+
+import contextlib
+import inspect
+import json
+import os
+import tempfile
+import textwrap
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+
+from servetune.errors import HostError
+from servetune.hosts.base import Command, Finished, Process
+from servetune.hosts.process import Pipes, Warden
+from servetune.text import MEGABYTE, printable, tail
+
+WARDEN = Path(__file__).with_name("warden.py")
+PYTHON_FLAGS = ("-I", "-S", "-X", "utf8")
+OUTPUT_LIMIT = 64 * MEGABYTE
+_RESULT = "\nservetune-result "
+
+
+class WardedHost(ABC):
+    """A `Host` on which every job runs under a warden."""
+
+    python = "python3"
+    grace_s = 10.0
+    """Between SIGTERM and SIGKILL."""
+    patience_s: float | None = None
+    """After so long a silence, a warden and servetune give each other up. None where a loss is always noticed."""
+
+    def __init__(self, machine: str, env: Mapping[str, str], devices: Sequence[str]) -> None:
+        self.name = f"{machine}:{','.join(sorted(devices))}" if devices else machine
+        self.devices = tuple(devices)
+        # HIP reads both variables, and vLLM insists that they agree.
+        visible = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if devices else (), ",".join(devices))
+        self.env = {**env, **visible}
+        self._folder = os.environ.get("SERVETUNE_LANE_DIR") or "/tmp/servetune-lanes"
+        self._owner = os.urandom(8).hex()
+        self._wardens: list[Warden] = []
+        self._lock = threading.Lock()
+
+    @abstractmethod
+    def spawn_warden(self, log: Path) -> Pipes: ...
+
+    def start(self, command: Command, log: Path) -> Process:
+        return self._start(command, log)
+
+    def run(self, command: Command, timeout_s: float, log: Path | None = None) -> Finished:
+        return self._run(command, timeout_s, log)
+
+    def call(self, function: Callable[..., object], *args: object, timeout_s: float = 60) -> object:
+        program = (
+            f"from __future__ import annotations\n{textwrap.dedent(inspect.getsource(function))}\nimport json\n"
+            f"print({_RESULT!r} + json.dumps({function.__name__}(*json.loads({json.dumps(args)!r}))))"
+        )
+        finished = self._run(Command([self.python, *PYTHON_FLAGS, "-"]), timeout_s, None, program)
+        if finished.exit_code is None:
+            raise HostError(f"{self.name}: {function.__name__} took more than {timeout_s:g} s")
+        if finished.exit_code or _RESULT not in finished.output:
+            reason = printable(finished.output).strip().rpartition("\n")[2]
+            raise HostError(f"{self.name}: {function.__name__} failed: {reason}")
+        return json.loads(finished.output.rpartition(_RESULT)[2].partition("\n")[0])
+
+    def free_port(self) -> int:
+        return int(str(self.call(free_port)))
+
+    @contextlib.contextmanager
+    def lane(self, holder: str, on_wait: Callable[[str], None]) -> Iterator[None]:
+        warden = self._job(Path(os.devnull), kind="lane", holder=holder, devices=self.devices)
+        try:
+            warden.wait(lambda: warden.state.ready or warden.state.waits_for, None)
+            if warden.state.waits_for:
+                on_wait(printable(warden.state.waits_for))
+            if not warden.wait(lambda: warden.state.ready, None):
+                raise HostError(f"{self.name} was closed while we waited for its lane")
+            yield
+        finally:
+            warden.stop()
+
+    def reap(self) -> int:
+        warden = self._job(Path(os.devnull), kind="reap")
+        try:
+            return int(str(warden.answer()))
+        finally:
+            warden.stop()
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack, self._lock:
+            for warden in self._wardens:  # In reverse, so a lane is held until its servers are gone.
+                stack.callback(warden.stop)
+
+    def _job(self, log: Path, **job: object) -> Warden:
+        def on_stop(warden: Warden) -> None:
+            with self._lock:
+                self._wardens.remove(warden)
+            if warden.lost and warden.state.ready and job["kind"] == "run":
+                with contextlib.suppress(HostError):  # Out of our reach, the tree is its warden's to end.
+                    self.reap()
+
+        warden = Warden(self.name, self.spawn_warden(log), self.patience_s, on_stop)
+        with self._lock:
+            self._wardens.append(warden)
+        try:
+            warden.begin({**job, "owner": self._owner, "folder": self._folder, "grace_s": self.grace_s})
+            if job["kind"] == "run":
+                warden.expect(lambda: warden.state.ready)
+        except BaseException as error:
+            warden.stop()
+            if isinstance(error, HostError) and not warden.state.heard:
+                mend = f"it needs Linux and Python 3.8 or later as {self.python!r}"
+                raise HostError(f"{self.name} could not run a command; {mend}\n{tail(log, 3)}".strip()) from error
+            raise
+        return warden
+
+    def _start(self, command: Command, log: Path, stdin: str | None = None) -> Warden:
+        log.parent.mkdir(parents=True, exist_ok=True)
+        env = {name: value for name, value in self.env.items() if name not in command.unset_env} | dict(command.env)
+        argv, unset = list(command.argv), list(command.unset_env)
+        return self._job(log, kind="run", argv=argv, env=env, unset_env=unset, cwd=command.cwd, input=stdin)
+
+    def _run(self, command: Command, timeout_s: float, log: Path | None, stdin: str | None = None) -> Finished:
+        with tempfile.NamedTemporaryFile(prefix="servetune-") as scratch:
+            log = log or Path(scratch.name)
+            offset = log.stat().st_size if log.exists() else 0
+            warden = self._start(command, log, stdin)
+            try:
+                warden.wait(lambda: warden.state.exit_code is not None, timeout_s)
+                exit_code = warden.state.exit_code
+            finally:
+                warden.stop()
+            with log.open("rb") as file:
+                file.seek(max(offset, log.stat().st_size - OUTPUT_LIMIT))
+                return Finished(exit_code, file.read().decode(errors="replace"))
+
+
+def free_port() -> int:
+    import socket
+
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

@@ -1,0 +1,257 @@
+"""What every kind of host promises."""
+
+import json
+import subprocess
+import sys
+import threading
+import urllib.request
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from servetune.errors import HostError
+from servetune.hosts import Command, hardware
+from support.processes import eventually, marked
+
+SLEEP = "import time; print('up', flush=True); time.sleep(300)"
+DEAF = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); " + SLEEP
+DETACH = """
+import os, sys
+if os.fork() == 0:
+    os.setsid()
+    if os.fork() == 0:
+        os.execve(sys.executable, [sys.executable, "-c", *sys.argv[1:]], {})
+    os._exit(0)
+"""
+SERVE = """
+import http.server, sys
+server = http.server.ThreadingHTTPServer(("127.0.0.1", int(sys.argv[1])), http.server.SimpleHTTPRequestHandler)
+print("up", flush=True)
+server.serve_forever()
+"""
+OWNER = """
+import json, sys, time
+from pathlib import Path
+from servetune.hosts import Command, open_host
+from servetune.spec.hosts import HostSpec
+keys, workspace, argv = json.load(sys.stdin)
+host = open_host(HostSpec(**keys), workspace=Path(workspace), env={})
+host.grace_s = 1
+with host.lane("the owner", print):
+    host.start(Command([host.python, *argv]), Path(workspace) / "owner.log")
+    time.sleep(300)
+"""
+
+
+def python(host, code, *args, **options):
+    return Command([host.python, "-c", code, *args], **options)
+
+
+def up(log, count=1):
+    eventually(lambda: log.exists() and log.read_text().split().count("up") >= count)
+
+
+@pytest.fixture
+def mark():
+    word = uuid.uuid4().hex
+    yield word
+    for process in marked(word):
+        process.kill()
+
+
+@pytest.fixture
+def log(workspace):
+    return workspace / "logs" / "server.log"
+
+
+@pytest.fixture
+def owner(keys, workspace, mark):
+    """Another servetune, whose server has a detached child that ignores SIGTERM and has no environment."""
+    with subprocess.Popen([sys.executable, "-c", OWNER], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as process:
+        process.stdin.write(json.dumps([keys, str(workspace), ["-c", DETACH + SLEEP, DEAF, mark]]).encode())
+        process.stdin.close()
+        try:
+            up(workspace / "owner.log", 2)
+            yield process
+        finally:
+            process.kill()
+
+
+def test_run_gives_the_exit_code_and_both_streams(host, log):
+    code = "import sys; print('out é', flush=True); print('err', sys.stdin.read(), file=sys.stderr); sys.exit(3)"
+    for _ in range(2):
+        finished = host.run(python(host, code), 30, log)
+        assert (finished.exit_code, finished.output) == (3, "out é\nerr \n")
+    assert log.read_text() == "out é\nerr \n" * 2
+
+
+def test_a_signal_and_a_missing_program_have_their_codes(host):
+    assert host.run(python(host, "import os; os.kill(os.getpid(), 9)"), 30).exit_code == -9
+    finished = host.run(Command(["no-such-program"]), 30)
+    assert finished.exit_code == 127
+    assert "no-such-program" in finished.output
+
+
+def test_a_long_binary_output_arrives_whole(host, log):
+    host.run(python(host, "import sys; sys.stdout.buffer.write(bytes(range(256)) * 20000)"), 60, log)
+    assert log.read_bytes() == bytes(range(256)) * 20000
+
+
+def test_a_run_past_its_limit_is_stopped(host, mark):
+    assert host.run(python(host, DEAF, mark), 0.5).exit_code is None
+    assert not marked(mark)
+
+
+def test_row_7_arguments_arrive_intact(host):
+    args = ["--speculative-config", '{"method": "mtp"}', "", "it's $HOME; `id` *", "a\nb", "é\\"]
+    finished = host.run(python(host, "import json, sys; print(json.dumps(sys.argv[1:]))", *args), 30)
+    assert json.loads(finished.output) == args
+
+
+def test_the_environment_is_the_hosts_with_our_changes(opener, keys, monkeypatch):
+    monkeypatch.setenv("PREFECT_API_AUTH_STRING", "admin:secret")
+    host = opener(keys)
+    code = "import json, os; print(json.dumps([dict(os.environ), os.getcwd(), os.listdir('/proc/self/fd')]))"
+    command = python(host, code, env={"KEY": "a 'b'\n"}, unset_env=["HOME"], cwd="/usr")
+    env, cwd, descriptors = json.loads(host.run(command, 30).output)
+    assert (env["KEY"], env["SERVETUNE_RUN_ID"], cwd) == ("a 'b'\n", "run-1", "/usr")
+    assert "PATH" in env
+    assert not {"HOME", "PREFECT_API_AUTH_STRING"} & env.keys()
+    assert len(descriptors) == 4  # The standard streams, and the listing's own.
+
+
+def test_secrets_are_in_no_command_line(host, log, mark):
+    host.start(python(host, SLEEP, env={"HF_TOKEN": mark}), log)
+    up(log)
+    assert not [each for each in psutil.process_iter(["cmdline"]) if mark in " ".join(each.info["cmdline"] or ())]
+
+
+def test_row_4_a_detached_child_is_stopped_after_its_leader_exits(host, log, mark):
+    process = host.start(python(host, DETACH, DEAF, mark), log)
+    up(log)
+    eventually(lambda: process.exit_code() == 0)
+    assert process.alive()
+    assert [DEAF, mark] in [argv[2:] for argv in process.command_lines()]
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda _: process.stop(), range(3)))
+    assert not marked(mark)
+    assert (process.alive(), process.command_lines(), process.listens_on(1)) == (False, [], False)
+
+
+def test_a_server_may_shut_down_in_peace(host, log):
+    host.grace_s = 20
+    code = "import signal, sys; signal.signal(signal.SIGTERM, lambda *_: sys.exit('bye')); " + SLEEP
+    process = host.start(python(host, code), log)
+    up(log)
+    assert process.exit_code() is None
+    host.close()
+    assert (log.read_text(), process.exit_code()) == ("up\nbye\n", 1)
+
+
+def test_row_5_a_bystander_is_never_signalled(host, log, mark):
+    with subprocess.Popen([sys.executable, "-c", SLEEP, "vllm", "serve", mark]) as bystander:
+        host.start(python(host, SLEEP, "vllm", "serve", mark), log).stop()
+        assert host.reap() == 0
+        assert bystander.poll() is None
+        bystander.kill()
+
+
+def test_row_6_only_the_holder_of_a_port_listens_on_it(host, workspace):
+    port = host.free_port()
+    idle = host.start(python(host, SLEEP), workspace / "idle.log")
+    assert idle.listens_on(port) is False
+    holder = host.start(python(host, DETACH, SERVE, str(port)), workspace / "holder.log")
+    up(workspace / "holder.log")
+    late = host.start(python(host, SERVE, str(port)), workspace / "late.log")
+    eventually(lambda: not late.alive())
+    assert late.exit_code() == 1
+    assert [process.listens_on(port) for process in (holder, idle, late)] == [True, False, False]
+
+
+def test_a_server_is_reached_on_our_loopback(host, workspace, log):
+    (workspace / "site").mkdir()
+    (workspace / "site" / "big").write_bytes(body := bytes(range(256)) * 4000)
+    port = host.free_port()
+    host.start(python(host, SERVE, str(port), cwd=host.push(workspace / "site")), log)
+    up(log)
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    with host.reach(port) as url, ThreadPoolExecutor(12) as pool:
+        assert url.startswith("http://127.0.0.1:")
+        assert set(pool.map(lambda _: direct.open(f"{url}/big", timeout=60).read(), range(12))) == {body}
+
+
+def test_call_runs_a_function_there(host):
+    def describe(numbers: list[int], text: str) -> dict[str, object]:
+        import os
+
+        print("noise")
+        return {"sum": sum(numbers), "size": len(text), "run": os.environ["SERVETUNE_RUN_ID"]}
+
+    assert host.call(describe, [1, 2], "é'\n" * 100_000) == {"sum": 3, "size": 300_000, "run": "run-1"}
+    with pytest.raises(HostError, match="describe failed: TypeError"):
+        host.call(describe, None, "")
+
+
+def test_hardware_is_stable(host):
+    assert hardware(host).cores >= 1
+    assert hardware(host).identity == hardware(host).identity
+
+
+def test_what_the_host_writes_comes_back(host, workspace):
+    (folder := workspace / "profile").mkdir()
+    code = "import os; os.mkdir('rank 0'); open('rank 0/trace.json', 'w').write('{}')"
+    assert host.run(python(host, code, cwd=host.push(folder)), 30).exit_code == 0
+    host.pull(folder)
+    assert (folder / "rank 0" / "trace.json").read_text() == "{}"
+
+
+def test_after_our_kill_9_the_lane_is_free_and_the_tree_is_gone(host, owner, mark):
+    owner.kill()
+    assert owner.stdout.read() == b""
+    with host.lane("the next", lambda _: None):
+        assert not marked(mark)
+
+
+def test_our_kill_9_needs_no_next_run(owner, mark):
+    owner.kill()
+    eventually(lambda: not marked(mark))
+
+
+def test_reap_spares_the_living_and_ends_what_a_killed_warden_left(host, owner, mark):
+    assert host.reap() == 0
+    assert len(marked(mark)) == 2
+    warden = marked(mark)[0].parent()
+    threading.Event().wait(2)  # The warden notes a new process within a second or so.
+    warden.suspend()
+    owner.kill()
+    warden.kill()
+    eventually(lambda: host.reap() is not None and not marked(mark))
+
+
+def test_a_killed_warden_is_a_lost_host_and_stop_still_works(host, log, mark):
+    process = host.start(python(host, SLEEP, mark), log)
+    up(log)
+    marked(mark)[0].parent().kill()
+    with pytest.raises(HostError, match="lost"):
+        eventually(process.exit_code)
+    process.stop()
+    assert not marked(mark)
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "waits"), [([], [], True), ([0, 1], [1, 2], True), ([0], [], True), ([0], [1], False)]
+)
+def test_row_3_sessions_that_share_a_device_take_turns(opener, keys, first, second, waits):
+    told, entered = [], threading.Event()
+
+    def later():
+        with opener(keys | {"devices": second}).lane("session b", told.append):
+            entered.set()
+
+    with ThreadPoolExecutor() as pool, opener(keys | {"devices": first}).lane("session a", told.append):
+        pool.submit(later)
+        eventually(lambda: told or entered.is_set())
+        assert (told, entered.wait(0.2)) == ((["session a"], False) if waits else ([], True))
+    assert entered.is_set()
