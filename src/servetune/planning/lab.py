@@ -1,0 +1,79 @@
+"""The session's launches so far, and the one way to order more."""
+
+import random
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from servetune.planning.bench import Bench, Order, Role, Sample
+from servetune.planning.shares import affordable
+from servetune.spec.budget import Budget
+from servetune.variants import Candidate, Stack
+
+
+@dataclass(frozen=True)
+class Launch:
+    order: Order
+    sample: Sample
+
+    @property
+    def score(self) -> float | None:
+        """None unless it can stand in a ratio."""
+        sample = self.sample
+        usable = sample.score is not None and 0 < sample.score < float("inf")
+        return sample.score if usable and not sample.failure and not sample.out_of_time else None
+
+    @property
+    def fault(self) -> str | None:
+        """What stands against its stack."""
+        if self.sample.out_of_time:
+            return None
+        return self.sample.failure or self.sample.refusal or (None if self.score else "the launch gave no score")
+
+    def holds(self, candidate: Candidate) -> bool:
+        return any(member.name == candidate.name for member in self.order.stack)
+
+
+class Lab:
+    def __init__(self, bench: Bench, budget: Budget, seed: int) -> None:
+        self.bench = bench
+        self.budget = budget
+        self.seed = seed
+        self.random = random.Random(seed)
+        self.launches: list[Launch] = []
+        self.purse = bench.purse()
+        self._repeats: Counter[tuple[str, int]] = Counter()
+        self._pairs = 0
+
+    @property
+    def left(self) -> int:
+        """The launches that the session can still pay for."""
+        if any(launch.sample.out_of_time for launch in self.launches):
+            return 0
+        return affordable(self.purse, self.budget.minutes)
+
+    def screen(self, stacks: Sequence[Stack], role: Role) -> list[Launch]:
+        """One launch of each stack. All screening shares its prompts, so that they add no noise."""
+        groups = [[self._order(stack, self.seed, role, role.value)] for stack in stacks]
+        return [launch for (launch,) in self._measure(groups)]
+
+    def pairs(self, new: Stack, old: Stack, count: int, role: Role, group: str) -> list[tuple[Launch, Launch]]:
+        """Fresh (new, old) pairs, each on prompts of its own and run in random order."""
+        groups = []
+        for _ in range(count):
+            self._pairs += 1
+            sides = self.random.sample([new, old], 2)
+            groups.append([self._order(stack, self.seed + self._pairs, role, group) for stack in sides])
+        return [(a, b) if a.order.stack == new else (b, a) for a, b in self._measure(groups)]
+
+    def _order(self, stack: Stack, seed: int, role: Role, group: str) -> Order:
+        key = self.bench.identity(stack), seed
+        self._repeats[key] += 1
+        return Order(stack=stack, seed=seed, repeat=self._repeats[key] - 1, role=role, group=group)
+
+    def _measure(self, groups: list[list[Order]]) -> list[list[Launch]]:
+        answers = zip(groups, self.bench.measure(groups), strict=True)
+        done = [[Launch(*both) for both in zip(orders, samples, strict=True)] for orders, samples in answers]
+        self.launches += [launch for group in done for launch in group]
+        self.purse = self.bench.purse()
+        return done

@@ -1,0 +1,74 @@
+"""Gains as log ratios, and the t statistics that decide on them."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+ALPHA = 0.025
+"""The chance, over all its looks, that a comparison's interval lies wholly above the truth; likewise below."""
+LOOKS = (3, 5, 8, 12, 20)
+"""The numbers of pairs after which a comparison may end."""
+FEWEST_PAIRS, MOST_PAIRS = LOOKS[0], LOOKS[-1]
+
+
+def percent(log_ratio: float) -> float:
+    return 100 * math.expm1(min(log_ratio, 20))
+
+
+def log_ratio(pct: float) -> float:
+    return math.log1p(pct / 100)
+
+
+def t_quantile(chance: float, freedom: float) -> float:
+    from scipy.special import stdtrit
+
+    return float(stdtrit(freedom, chance))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A log ratio, with the t interval that misses it on either side with the chance `alpha`."""
+
+    mean: float
+    error: float
+    freedom: float
+    alpha: float = ALPHA
+
+    @classmethod
+    def of(cls, ratios: Sequence[float], alpha: float = ALPHA) -> "Estimate":
+        return cls(statistics.fmean(ratios), statistics.stdev(ratios) / len(ratios) ** 0.5, len(ratios) - 1, alpha)
+
+    @property
+    def low(self) -> float:
+        return self.mean - self.error * t_quantile(1 - self.alpha, self.freedom)
+
+    @property
+    def high(self) -> float:
+        return 2 * self.mean - self.low
+
+    @property
+    def gain_pct(self) -> float:
+        return percent(self.mean)
+
+    @property
+    def interval_pct(self) -> tuple[float, float]:
+        return percent(self.low), percent(self.high)
+
+    def __str__(self) -> str:
+        return "{:+.1f}% ({:+.1f}% to {:+.1f}%)".format(self.gain_pct, *self.interval_pct)
+
+
+def alpha_spent(pairs: int, planned: int) -> float:
+    """How much of ALPHA all looks up to this one may use together. Most is saved for the last."""
+    return float(ALPHA * (pairs / planned) ** 1.5)
+
+
+def detectable(noise: float, pairs: int, power: float = 0.8) -> float:
+    """The smallest log ratio that so many pairs confirm with this chance, given the noise of one launch."""
+    return (t_quantile(1 - ALPHA / 2, pairs - 1) + t_quantile(power, pairs - 1)) * noise * math.sqrt(2 / pairs)
+
+
+def pairs_needed(gain: float, noise: float) -> int:
+    """How many pairs confirm a gain nearly always."""
+    return next((n for n in range(FEWEST_PAIRS, MOST_PAIRS) if detectable(noise, n, 0.97) <= gain), MOST_PAIRS)
