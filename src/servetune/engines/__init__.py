@@ -1,0 +1,38 @@
+"""Engines: what each kind of server accepts, and what it says it runs with.
+
+We believe the engine and not the request, and what an engine does not tell us is unknown.
+"""
+
+from servetune.engines.base import Answer, CacheCounters, Engine, Installed, Settings
+from servetune.engines.custom import Custom
+from servetune.engines.effect import Effect, flag_changes, took_effect
+from servetune.engines.llama_cpp import LlamaCpp
+from servetune.errors import BadInput
+
+ENGINES: dict[str, Engine] = {engine.name: engine for engine in (LlamaCpp(), Custom())}
+
+
+def engine_named(name: str) -> Engine:
+    if name not in ENGINES:
+        raise BadInput(f"there is no engine {name!r}; the engines are {', '.join(ENGINES)}")
+    return ENGINES[name]
+
+
+def engine_of_log(log_text: str) -> Engine | None:
+    """The engine that wrote a log. Its `settings(None, log_text)` reads the rest."""
+    return next((engine for engine in ENGINES.values() if engine.wrote(log_text)), None)
+
+
+__all__ = [
+    "ENGINES",
+    "Answer",
+    "CacheCounters",
+    "Effect",
+    "Engine",
+    "Installed",
+    "Settings",
+    "engine_named",
+    "engine_of_log",
+    "flag_changes",
+    "took_effect",
+]

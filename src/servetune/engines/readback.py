@@ -1,0 +1,92 @@
+"""Reading what programs and servers say about themselves. Silence and nonsense both read as nothing."""
+
+import json
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from servetune.hosts.base import Command, Host
+from servetune.text import printable
+
+if TYPE_CHECKING:
+    import httpx
+
+REDACTED = "[redacted]"
+_SECRET_NAME = re.compile(r"(api_?keys?|_key|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
+_MAX_DEPTH = 4
+
+
+def request(
+    url: str, api_key: str | None, body: Mapping[str, object] | None = None, timeout_s: float = 30
+) -> "httpx.Response | None":
+    """A GET, or with a body a POST, that goes through no proxy. None unless it succeeds."""
+    import httpx
+
+    headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    method = "GET" if body is None else "POST"
+    try:
+        # Servers are reached by plain HTTP on loopback, and loading certificates would cost more than the request.
+        response = httpx.request(
+            method, url, json=body, headers=headers, timeout=timeout_s, trust_env=False, verify=False
+        )
+    except httpx.HTTPError:
+        return None
+    return response if response.is_success else None
+
+
+def fetch(url: str | None, path: str, api_key: str | None, body: Mapping[str, object] | None = None) -> dict[str, str]:
+    """An endpoint's JSON object, flattened."""
+    response = request(url + path, api_key, body) if url else None
+    return flatten(json_object(response.text)) if response else {}
+
+
+def json_object(text: str) -> Mapping[str, object]:
+    try:
+        data = json.loads(text) if text.lstrip().startswith("{") else {}
+    except (ValueError, RecursionError):
+        return {}
+    return dict(data)
+
+
+def flatten(data: Mapping[str, object], depth: int = _MAX_DEPTH) -> dict[str, str]:
+    """Nested objects under dotted names, with every value spelt as in JSON, but for the quotes of a string."""
+    flat: dict[str, str] = {}
+    for name, value in data.items():
+        inner = json_object(value) if isinstance(value, str) else value
+        if inner and isinstance(inner, Mapping):
+            flat |= {f"{name}.{key}": item for key, item in (flatten(inner, depth - 1) if depth else {}).items()}
+        else:
+            flat[name] = value if isinstance(value, str) else json.dumps(value)
+    return flat
+
+
+def redacted(values: Mapping[str, str], api_key: str | None) -> dict[str, str]:
+    def shown(name: str, value: str) -> str:
+        secret = _SECRET_NAME.search(name) and value not in ("null", "true", "false", "")
+        return REDACTED if secret or value == api_key else _URL_PASSWORD.sub(REDACTED, value)
+
+    return {name: shown(name, value) for name, value in values.items()}
+
+
+def boolean(value: str | None) -> bool | None:
+    return {"true": True, "false": False}.get((value or "").lower())
+
+
+def output_of(host: Host, command: Command, argv: Sequence[str]) -> str:
+    """What a program prints in a launch command's environment, or "" if it fails."""
+    finished = host.run(replace(command, argv=argv), timeout_s=180)
+    return printable(finished.output) if finished.exit_code == 0 else ""
+
+
+def listed_flags(help_text: str) -> frozenset[str] | None:
+    """The flags that head a line of help. Those in its prose may be another program's, or gone."""
+    heads = re.findall(r"^ {0,4}(-\S.*)", help_text, re.MULTILINE)
+    flags = frozenset(
+        flag
+        for head in heads
+        if "has been removed" not in head
+        for flag in re.findall(r"(?:^|, +)(--?[A-Za-z][\w.-]*)", head)
+    )
+    return flags if "--port" in flags else None
