@@ -84,7 +84,7 @@ class Bench(Protocol):
         """One sample for each order. A group runs in order on one host; groups may run side by side."""
 
     def purse(self) -> Purse:
-        """Read once before the first `measure`, and once after each."""
+        """Read after each `measure` and as each step begins. A replay gets the same readings in the same order."""
 
     def rule(self, ruling: Ruling) -> None:
         """Records a ruling, which replaces any earlier one on a candidate of that name."""
