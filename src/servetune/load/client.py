@@ -17,17 +17,24 @@ from servetune.load.stream import Stream
 
 POLL_S = 0.2
 BUSY_SHARE = 0.85
+MANY_STREAMS = 64
+TICK_S = 0.001
 
 
 class _IdleTimer(selectors.DefaultSelector):
     """Times the loop's waits for the server. CPU time would hide a client that shares its core."""
 
     idle_s = 0.0
+    _woke = 0.0
 
     def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
         start = time.perf_counter()
+        # A wake-up costs more than the chunk that it reads, so among many streams one serves a whole tick's chunks.
+        if timeout != 0 and start < self._woke + TICK_S and len(self.get_map()) > MANY_STREAMS:
+            time.sleep(self._woke + TICK_S - start)
         ready = super().select(timeout)
-        self.idle_s += time.perf_counter() - start
+        self._woke = time.perf_counter()
+        self.idle_s += self._woke - start
         return ready
 
 
