@@ -1,9 +1,16 @@
 import os
+import tempfile
 from types import SimpleNamespace
 
 import pytest
 
-os.environ["DO_NOT_TRACK"] = "1"
+from servetune.privacy import turn_telemetry_off
+
+turn_telemetry_off()
+_home = tempfile.TemporaryDirectory(prefix="servetune-tests-")
+for _name in [name for name in os.environ if name.startswith(("PREFECT_API_", "SERVETUNE_WORK", "SERVETUNE_LEDGER"))]:
+    del os.environ[_name]
+os.environ.update(PREFECT_HOME=_home.name, PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW="ignore")
 
 
 @pytest.fixture(scope="session")
@@ -18,3 +25,37 @@ def llama():
 def own_lanes(tmp_path_factory, monkeypatch):
     """Each test has the host to itself."""
     monkeypatch.setenv("SERVETUNE_LANE_DIR", str(tmp_path_factory.mktemp("lanes")))
+
+
+@pytest.fixture(scope="session")
+def _prefect_env(tmp_path_factory):
+    from servetune.deployments.server import prefect_server
+    from servetune.workspace import Workspace
+
+    before = dict(os.environ)
+    with prefect_server(Workspace(tmp_path_factory.mktemp("prefect"))):
+        env = {name: os.environ.pop(name) for name in ("PREFECT_API_URL", "PREFECT_API_AUTH_STRING")}
+        os.environ.update(before)
+        yield env
+        from servetune.flows.run import flush
+
+        flush()
+
+
+@pytest.fixture
+def prefect_api(_prefect_env, monkeypatch):
+    """A real Prefect server, shared by the tests, for this process and its children."""
+    from prefect import settings
+
+    for name, value in _prefect_env.items():
+        monkeypatch.setenv(name, value)
+    with settings.temporary_settings({getattr(settings, name): value for name, value in _prefect_env.items()}):
+        yield
+
+
+@pytest.fixture
+def project(tmp_path, prefect_api):
+    from support.project import Project
+
+    with Project(tmp_path) as project:
+        yield project

@@ -31,3 +31,7 @@ class PatchError(ServetuneError):
 
 class AgentError(ServetuneError):
     """An agent hung, crashed or gave no usable answer."""
+
+
+class LedgerError(ServetuneError):
+    """The ledger could not be opened, read or written, as on a full disk."""

@@ -40,7 +40,7 @@ async def _install(prefix: Path) -> None:
         await rattler.install(packages, prefix, show_progress=True)
     except (exceptions.GatewayError, exceptions.SolverError, exceptions.InstallerError) as error:
         raise ServetuneError(
-            f"could not install llama.cpp from conda-forge: {error}\nPut llama-server and llama-quantize on PATH instead."
+            f"could not install llama.cpp from conda-forge: {error}\nOr put its programs on PATH."
         ) from error
 
 

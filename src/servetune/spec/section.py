@@ -1,6 +1,7 @@
 """What all sections of the spec share: strict keys, and values as people type them."""
 
 import difflib
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -63,7 +64,8 @@ def _environment(value: object) -> object:
 def beside_spec(value: str, info: ValidationInfo) -> Path:
     """Where a path written in a spec points: `~` is home, and a relative path starts at the spec's folder."""
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return (folder / Path(value.strip()).expanduser()).resolve()
+    # Links stay, since a venv's python and a cached model are known by the link's own path.
+    return Path(os.path.normpath(folder / Path(value.strip()).expanduser()))
 
 
 Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

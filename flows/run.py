@@ -1,0 +1,125 @@
+"""What the phases of a flow run share, and what happens however the run ends."""
+
+import functools
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from pathlib import Path
+
+from prefect import Flow, flow
+from prefect.events.worker import EventsWorker
+from prefect.logging.handlers import APILogHandler, APILogWorker
+from prefect.runtime import flow_run
+
+from servetune.errors import ServetuneError
+from servetune.launch.rig import Rig
+from servetune.ledger.entries import PHASE, Phase, PhaseStatus, Status
+from servetune.planning import Tuner
+from servetune.report import write_report
+from servetune.session import Session
+from servetune.spec.model import Spec
+from servetune.tasks.bench import LedgerBench
+from servetune.variants import Candidate
+from servetune.workspace import Workspace, session_id
+
+log = logging.getLogger(__name__)
+
+
+class Run:
+    """One attempt at a session. The baseline phase fills it in."""
+
+    rig: Rig
+    bench: LedgerBench
+    tuner: Tuner
+    variants: list[Candidate]
+
+    def __init__(self, session: Session) -> None:
+        self.session = session
+
+
+# Not a parameter of the phases, since Prefect would store it, secrets and all.
+_current: ContextVar[Run] = ContextVar("run")
+
+
+@contextmanager
+def running(spec: Spec, spec_file: str, workspace: str, given_id: str) -> Iterator[Session]:
+    """Opens the session, holds its hosts, and writes its report whatever happens.
+
+    The session is named after its flow run, so a retry of that run continues it.
+    """
+    place = Workspace(Path(workspace))
+    name = given_id or session_id(spec.name, str(flow_run.id))
+    with place.claim(name), _logging_to_prefect():
+        session = Session(place, name, spec, Path(spec_file) if spec_file else None, str(flow_run.id))
+        token = _current.set(Run(session))
+        session.mark(Status.RUNNING)
+        log.info("Session %s", name)
+        try:
+            with session.holding_hosts(session.spec.hosts):
+                yield session
+            session.mark(Status.COMPLETE)
+        except Exception as error:
+            session.mark(Status.FAILED, _reason(error))
+            raise
+        except BaseException:
+            session.mark(Status.CANCELLED, "it was cancelled")
+            raise
+        finally:
+            _current.reset(token)
+            write_report(place, session.book)
+
+
+class Skip(Exception):
+    """A phase has nothing to do, for this reason."""
+
+
+def phase(body: Callable[[Run], None]) -> Flow[[Phase | None], Phase]:
+    """Makes a phase a subflow, whose end is recorded. It takes the phase before it, which is its edge in the graph."""
+    name = body.__name__
+
+    @flow(name=name, flow_run_name=name, description=body.__doc__, persist_result=False)
+    def subflow(after: Phase | None) -> Phase:
+        run = _current.get()
+        run.session.phase = name
+        end = functools.partial(_end, run.session, name)
+        end(PhaseStatus.FAILED, "it did not finish")
+        try:
+            body(run)
+        except Skip as skip:
+            log.info("%s | skipped: %s", name, skip)
+            return end(PhaseStatus.SKIPPED, str(skip))
+        except Exception as error:
+            end(PhaseStatus.FAILED, _reason(error))
+            raise
+        return end(PhaseStatus.DONE, None)
+
+    return subflow
+
+
+def _end(session: Session, name: str, status: PhaseStatus, reason: str | None) -> Phase:
+    session.book.add(
+        PHASE, ended := Phase(name=name, status=status, reason=reason and session.secrets.scrub(reason)), name
+    )
+    return ended
+
+
+def _reason(error: Exception) -> str:
+    return str(error) if isinstance(error, ServetuneError) else f"{type(error).__name__}: {error}"
+
+
+@contextmanager
+def _logging_to_prefect() -> Iterator[None]:
+    ours, handler = logging.getLogger("servetune"), APILogHandler(logging.INFO)
+    ours.setLevel(min(ours.getEffectiveLevel(), logging.INFO))
+    ours.addHandler(handler)
+    try:
+        yield
+    finally:
+        ours.removeHandler(handler)
+
+
+def flush() -> None:
+    """Prefect sends logs and task states in the background. They must arrive before an embedded server stops."""
+    APILogWorker.drain_all(timeout=10)
+    EventsWorker.drain_all(timeout=10)

@@ -1,0 +1,26 @@
+"""A tuning session, from its baseline to its report."""
+
+from prefect import flow
+
+from servetune.flows.baseline import baseline
+from servetune.flows.explore import explore
+from servetune.flows.report import report
+from servetune.flows.run import running
+from servetune.spec.model import Spec
+
+
+@flow(name="session", flow_run_name="{spec.name}", persist_result=False)
+def session(spec: Spec, spec_file: str = "", workspace: str = ".servetune", session_id: str = "") -> str:
+    """Makes an inference server faster, and proves it. Returns the session's id.
+
+    Args:
+        spec: What to tune, and how.
+        spec_file: The file that the spec came from. Its secrets are read there, and commands start in its folder.
+        workspace: The folder for the ledger, the logs and the reports.
+        session_id: The session to continue. Empty starts a new one.
+    """
+    with running(spec, spec_file, workspace, session_id) as current:
+        measured = baseline(None)
+        explored = explore(measured)
+        report(explored)
+    return current.id

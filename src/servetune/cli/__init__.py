@@ -1,0 +1,15 @@
+"""The command line. Each command imports what it needs when it runs, so that `--help` answers at once."""
+
+import sys
+
+from servetune.cli.app import app
+from servetune.errors import BadInput, ServetuneError
+from servetune.text import printable
+
+
+def main() -> None:
+    try:
+        app(prog_name="servetune")
+    except (ServetuneError, OSError) as error:
+        print(f"servetune: {printable(str(error))}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, BadInput) else 1)

@@ -1,0 +1,93 @@
+"""The commands and their flags."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+app = typer.Typer(
+    help="Makes an LLM inference server faster, and proves it.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+
+Folder = Annotated[
+    Path,
+    typer.Option(
+        "--workspace", envvar="SERVETUNE_WORKSPACE", metavar="DIR", help="Holds the ledger, logs and reports."
+    ),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document, and nothing else.")]
+DEFAULT = Path(".servetune")
+
+
+@app.command()
+def demo(workspace: Folder = DEFAULT, json: Json = False) -> None:
+    """Run a real session on llama.cpp and a small model, set up from nothing."""
+    from servetune.cli import sessions
+
+    sessions.demo(workspace, json)
+
+
+@app.command()
+def init(
+    path: Annotated[Path, typer.Argument(help="The spec to write.")] = Path("servetune.toml"),
+    engine: Annotated[str, typer.Option(help="llama.cpp, vllm, sglang or custom.")] = "vllm",
+    model: Annotated[str, typer.Option(help="A path or a hub id.")] = "Qwen/Qwen3-8B",
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Write a commented spec for an engine and a model."""
+    from servetune.cli import specs
+
+    specs.init(path, engine, model, json)
+
+
+@app.command()
+def run(
+    spec: Annotated[Path, typer.Argument(help="The session's TOML file.")],
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the plan, and launch nothing.")] = False,
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Run a session."""
+    from servetune.cli import sessions, specs
+
+    if dry_run:
+        specs.plan(spec, json)
+    else:
+        sessions.run(spec, workspace, json)
+
+
+@app.command()
+def resume(
+    session: Annotated[str | None, typer.Argument(help="By default, the latest unfinished one.")] = None,
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Continue a session, repeating no finished launch."""
+    from servetune.cli import sessions
+
+    sessions.resume(session, workspace, json)
+
+
+@app.command("sessions")
+def list_sessions(workspace: Folder = DEFAULT, json: Json = False) -> None:
+    """List the workspace's sessions."""
+    from servetune.cli import reports
+
+    reports.sessions(workspace, json)
+
+
+@app.command()
+def report(
+    session: Annotated[str | None, typer.Argument(help="By default, the latest.")] = None,
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Render a session's report again from the ledger."""
+    from servetune.cli import reports
+
+    reports.report(session, workspace, json)

@@ -1,0 +1,68 @@
+"""The commands that run a session."""
+
+import os
+from pathlib import Path
+
+import typer
+
+from servetune.cli.output import progress
+from servetune.cli.reports import show
+from servetune.deployments.server import prefect_server
+from servetune.errors import BadInput, ServetuneError
+from servetune.ledger.entries import Status
+from servetune.report import status_of, story_of, write_report
+from servetune.secrets import Secrets
+from servetune.spec.files import load_spec, sealed
+from servetune.spec.model import Spec
+from servetune.workspace import Workspace, session_id
+
+
+def demo(folder: Path, json: bool) -> None:
+    from servetune.demo.scene import write_demo
+
+    run(write_demo(Workspace(folder).make("demo")), folder, json)
+
+
+def run(path: Path, folder: Path, json: bool) -> None:
+    spec = sealed(load_spec(path), Secrets())
+    _run_flow(Workspace(folder), spec, path.absolute(), session_id(spec.name, os.urandom(16).hex()), json)
+
+
+def resume(session: str | None, folder: Path, json: bool) -> None:
+    workspace = Workspace(folder)
+    book = workspace.find(session)
+    if session is None:
+        unfinished = [each for each in workspace.books() if status_of(workspace, each).status is not Status.COMPLETE]
+        if not unfinished:
+            raise BadInput(f"{workspace.folder}: every session is complete; `servetune report` shows the latest")
+        book = unfinished[-1]
+    if status_of(workspace, book).status is Status.COMPLETE:
+        show(write_report(workspace, book).report, json)
+        return
+    with workspace.claim(book.session):  # so that a second resume is refused before it starts Prefect
+        opening = story_of(workspace, book).opening
+    _run_flow(workspace, opening.spec, opening.spec_file, book.session, json)
+
+
+def _run_flow(workspace: Workspace, spec: Spec, spec_file: Path | None, name: str, json: bool) -> None:
+    # Prefect's own log lines still reach its server.
+    os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
+    os.environ.setdefault("PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW", "ignore")
+    with progress(), prefect_server(workspace):
+        from servetune.flows.run import flush
+        from servetune.flows.session import session
+
+        try:
+            session(spec, str(spec_file or ""), str(workspace.folder), name)
+            failure = None
+        except ServetuneError as error:
+            failure = error
+        finally:
+            flush()
+    book = next((book for book in workspace.books() if book.session == name), None)
+    if failure and (isinstance(failure, BadInput) or not book or workspace.is_running(name)):
+        raise failure
+    report = story_of(workspace, workspace.find(name)).report
+    show(report, json)
+    if failure:
+        raise failure if json else typer.Exit(1)

@@ -1,0 +1,72 @@
+"""Observes what a measurement depends on, so that none is reused after any of it has changed."""
+
+from pydantic import TypeAdapter
+
+from servetune.errors import SessionFailed
+from servetune.hosts import Host, hardware
+from servetune.launch.rig import Rig, named_paths
+from servetune.ledger.entries import Conditions
+from servetune.records import digest
+
+_CONTENTS = TypeAdapter(dict[str, str])
+
+
+def observe(rig: Rig, host: Host) -> Conditions:
+    command, model = rig.command(rig.baseline, host, port=0), rig.model_on(host)
+    names = [name for name in named_paths(command.argv) if name != model]
+    files = _CONTENTS.validate_python(host.call(_contents, command.cwd, names, model, timeout_s=600))
+    return Conditions(
+        model=digest(files.pop(model, rig.spec.server.model)),
+        hardware=hardware(host),
+        engine_version=rig.installed.version,
+        program=rig.program,
+        files=files,
+        workload=rig.spec.workload.identity(),
+    )
+
+
+def with_outputs(before: Conditions, after: Conditions) -> Conditions:
+    """Notes which of the command's files a launch has changed."""
+    changed = tuple(name for name, content in before.files.items() if after.files.get(name) != content)
+    return before.model_copy(update={"outputs": changed})
+
+
+def require_same(recorded: Conditions, now: Conditions) -> None:
+    files = {name: now.files.get(name, "gone") for name in recorded.files}
+    current = now.model_copy(update={"files": files, "outputs": recorded.outputs}).digests()
+    if changed := [what for what, then in recorded.digests().items() if current[what] != then]:
+        raise SessionFailed(
+            f"the {' and the '.join(changed)} changed since this session measured its baseline, so its launches "
+            "cannot be reused; undo that, or start a new session with `servetune run`"
+        )
+
+
+def _contents(cwd: str | None, names: list[str], model: str) -> dict[str, str]:
+    """Runs on the host. A large file is sampled, since weights can be hundreds of gigabytes."""
+    import hashlib
+    import os
+    import pathlib
+    import shutil
+
+    def content(files: list[pathlib.Path]) -> str:
+        summed = hashlib.sha256()
+        for path in files:
+            size = path.stat().st_size
+            summed.update(str(size).encode())
+            with path.open("rb") as file:
+                for start in range(0, size, 1 << 16 if size < 1 << 25 else size // 64):
+                    file.seek(start)
+                    summed.update(file.read(1 << 16))
+        return summed.hexdigest()[:16]
+
+    os.chdir(cwd or ".")
+    found = {}
+    for name in [*names, model] if model else names:
+        path = pathlib.Path(shutil.which(name) or name if names[:1] == [name] else name)
+        try:
+            files = sorted(path.glob("*")) if name == model and path.is_dir() else [path]
+            if files := [file for file in files if file.is_file()]:
+                found[name] = content(files)
+        except OSError:
+            continue
+    return found

@@ -1,0 +1,146 @@
+"""The only code that touches the database."""
+
+import logging
+import os
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Generic, TypeVar
+
+import sqlalchemy as sa
+from filelock import FileLock
+from pydantic import BaseModel, ValidationError
+from pydantic_core import PydanticSerializationError
+
+from servetune.errors import LedgerError
+from servetune.ledger.schema import entries, sessions, upgrade
+
+log = logging.getLogger(__name__)
+R = TypeVar("R", bound=BaseModel)
+
+
+@dataclass(frozen=True)
+class Topic(Generic[R]):
+    """One kind of entry. Within a session and a topic, the latest entry under a key stands."""
+
+    name: str
+    record: type[R]
+
+
+class Ledger:
+    """A workspace's ledger: `ledger.db` in its folder, or the database that SERVETUNE_LEDGER_URL names."""
+
+    def __init__(self, folder: Path) -> None:
+        url = os.environ.get("SERVETUNE_LEDGER_URL") or sa.URL.create("sqlite", database=str(folder / "ledger.db"))
+        self._engine = _engine(url)
+        with FileLock(folder / "ledger.lock"), self._transaction() as connection:
+            upgrade(connection)
+
+    def books(self) -> list["Book"]:
+        """One for each session, oldest first."""
+        with self._transaction() as connection:
+            names = connection.scalars(sa.select(sessions.c.id).order_by(sessions.c.started_at))
+            return [Book(self, session) for session in names]
+
+    def begin(self, session: str) -> "Book":
+        with self._transaction() as connection:
+            if connection.scalar(sa.select(sessions.c.id).where(sessions.c.id == session)) is None:
+                connection.execute(sessions.insert().values(id=session, started_at=time.time()))
+        return Book(self, session)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    def _append(self, rows: list[dict[str, object]]) -> None:
+        with self._transaction() as connection:
+            connection.execute(entries.insert(), rows)
+
+    def _read(self, topic: Topic[R], where: sa.ColumnElement[bool]) -> dict[str, R]:
+        query = sa.select(entries.c.key, entries.c.body).where(entries.c.topic == topic.name, where)
+        with self._transaction() as connection:
+            bodies = dict(connection.execute(query.order_by(entries.c.number)).tuples().all())
+        records = {}
+        for key, body in bodies.items():
+            try:
+                records[key] = topic.record.model_validate_json(body)
+            except ValidationError as error:
+                log.warning("The ledger's %s %r is unreadable: %s", topic.name, key, error.errors()[0]["msg"])
+        return records
+
+    @contextmanager
+    def _transaction(self) -> Iterator[sa.Connection]:
+        try:
+            with self._engine.begin() as connection:
+                yield connection
+        except sa.exc.DBAPIError as error:
+            raise LedgerError(f"the ledger {self._engine.url}: {error.orig}") from error
+
+
+@dataclass(frozen=True)
+class Book:
+    """One session's part of the ledger. Nothing is written but through one, and nothing is cached."""
+
+    ledger: Ledger
+    session: str
+
+    def add(self, topic: Topic[R], record: R, key: str = "") -> None:
+        self._append([(topic.name, key, record.model_dump_json())])
+
+    def add_all(self, topic: Topic[R], records: Iterable[tuple[str, R]]) -> None:
+        """Writes in one transaction. A record that cannot be stored is reported and left out."""
+        rows = []
+        for key, record in records:
+            try:
+                rows.append((topic.name, key, record.model_dump_json()))
+            except PydanticSerializationError as error:
+                log.warning("The %s %r cannot be stored: %s", topic.name, key, error)
+        self._append(rows)
+
+    def all(self, topic: Topic[R]) -> dict[str, R]:
+        """By key, in the order in which the keys first came."""
+        return self.ledger._read(topic, entries.c.session == self.session)
+
+    def get(self, topic: Topic[R], key: str = "") -> R | None:
+        where = (entries.c.session == self.session) & (entries.c.key == _storable(key))
+        return self.ledger._read(topic, where).get(_storable(key))
+
+    def count(self, topic: Topic[R]) -> int:
+        where = (entries.c.session == self.session) & (entries.c.topic == topic.name)
+        with self.ledger._transaction() as connection:
+            return connection.scalar(sa.select(sa.func.count(entries.c.key.distinct())).where(where)) or 0
+
+    def once(self, topic: Topic[R], make: Callable[[], R], key: str = "") -> R:
+        """The record under a key, made the first time. This is what lets a resumed session replay itself."""
+        if (record := self.get(topic, key)) is None:
+            self.add(topic, record := make(), key)
+        return record
+
+    def _append(self, rows: list[tuple[str, str, str]]) -> None:
+        shared = {"session": self.session, "at": time.time()}
+        if rows:
+            self.ledger._append([{"topic": t, "key": _storable(key), "body": body, **shared} for t, key, body in rows])
+
+
+def _storable(key: str) -> str:
+    return key.replace("\0", "\\0")
+
+
+def _engine(url: str | sa.URL) -> sa.Engine:
+    try:
+        parsed = sa.make_url(url)
+        if parsed.get_backend_name() == "sqlite":
+            return _sqlite(parsed)
+        return sa.create_engine(parsed.set(drivername="postgresql+psycopg"), pool_pre_ping=True)
+    except (sa.exc.ArgumentError, ImportError) as error:
+        raise LedgerError(
+            "SERVETUNE_LEDGER_URL must be a postgresql:// URL, with servetune's `postgres` extra installed"
+        ) from error
+
+
+def _sqlite(url: sa.URL) -> sa.Engine:
+    engine = sa.create_engine(url, connect_args={"timeout": 60, "isolation_level": None})
+    # sqlite3 leaves DDL outside its own transactions, and a migration killed half-way must roll back.
+    sa.event.listen(engine, "begin", lambda connection: connection.exec_driver_sql("BEGIN IMMEDIATE"))
+    return engine

@@ -1,0 +1,30 @@
+"""Writes a session's report into its folder."""
+
+import os
+from pathlib import Path
+
+from servetune.ledger import Book
+from servetune.report import render
+from servetune.report.script import launch_script
+from servetune.report.summary import Story, story_of
+from servetune.workspace import Workspace
+
+
+def write_report(workspace: Workspace, book: Book) -> Story:
+    story, folder = story_of(workspace, book), workspace.session_folder(book.session)
+    _replace(folder / "report.json", story.report.model_dump_json(indent=2) + "\n")
+    _replace(folder / "report.md", render.markdown(story))
+    if story.deployment:
+        _replace(folder / "launch.sh", launch_script(story.deployment))
+        (folder / "launch.sh").chmod(0o755)
+    return story
+
+
+def _replace(path: Path, text: str) -> None:
+    """A reader, a kill or a full disk never meets half a file."""
+    partial = path.with_name(f".{path.name}.{os.getpid()}")
+    try:
+        partial.write_text(text, encoding="utf-8")
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

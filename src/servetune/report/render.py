@@ -1,0 +1,41 @@
+"""Fills the templates. Whatever comes from a user, a log or an agent is escaped, so it stays text."""
+
+import re
+
+import jinja2
+
+from servetune.report import words
+from servetune.report.summary import Story
+from servetune.text import printable
+
+
+def _markdown_text(value: object) -> str:
+    if isinstance(value, Fenced):
+        return value
+    text = " ".join(printable("" if value is None else str(value)).split())
+    return re.sub(r"([\\`*_\[\]<>|&~#$!])", r"\\\1", text)
+
+
+class Fenced(str):
+    """A code block, which its own text cannot close."""
+
+    def __new__(cls, text: str, language: str = "") -> "Fenced":
+        fence = "`" * max(3, 1 + max(map(len, re.findall(r"`+", text)), default=0))
+        return super().__new__(cls, f"{fence}{language}\n{printable(text).strip()}\n{fence}")
+
+
+def _template(name: str, **options: object) -> jinja2.Template:
+    environment = jinja2.Environment(
+        loader=jinja2.PackageLoader(__package__),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+        keep_trailing_newline=True,
+        **options,  # type: ignore[arg-type]
+    )
+    environment.filters.update(fenced=Fenced, percent=words.percent, interval=words.interval)
+    return environment.get_template(name, globals={"words": words})
+
+
+def markdown(story: Story) -> str:
+    return _template("report.md.j2", finalize=_markdown_text).render(story=story, report=story.report)

@@ -1,0 +1,34 @@
+"""The kept stack as shell text. This is the one place where its words are quoted."""
+
+import re
+import shlex
+
+from servetune.ledger.entries import Deployment
+
+_FIELD = re.compile(r"\{(port|source)\}|\$\{secret:(\w+)\}")
+
+
+def command_line(deployment: Deployment) -> str:
+    """One line to paste. The port is 8000 unless $PORT is set, and secrets come from the environment."""
+    unset = [word for name in deployment.unset_env for word in ("-u", name)]
+    settings = [f"{name}={value}" for name, value in deployment.env.items()]
+    words = [*(["env", *unset, *settings] if unset or settings else []), *deployment.argv]
+    return " ".join(_quoted(word, deployment.source or "") for word in words)
+
+
+def launch_script(deployment: Deployment) -> str:
+    return (
+        "#!/bin/sh\n"
+        "# Starts the stack that servetune kept, on $PORT or else 8000.\n"
+        f"cd {shlex.quote(deployment.cwd)} || exit\n"
+        f"exec {command_line(deployment)}\n"
+    )
+
+
+def _quoted(word: str, source: str) -> str:
+    pieces, end = [], 0
+    for field in _FIELD.finditer(word):
+        pieces.append(shlex.quote(word[end : field.start()]) if field.start() > end else "")
+        pieces.append({"port": '"${PORT:-8000}"', "source": shlex.quote(source)}.get(field[1], f'"${field[2]}"'))
+        end = field.end()
+    return "".join(pieces) + (shlex.quote(word[end:]) if word[end:] or not pieces else "")

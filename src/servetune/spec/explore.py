@@ -1,0 +1,102 @@
+"""The spec's `[explore]` table, and the candidates that it names."""
+
+import json
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, field_validator, model_validator
+
+from servetune.spec.section import Environment, Lowercase, OneOrMany, Section, Words, word
+from servetune.variants import Candidate, Change, parse_flags
+from servetune.variants.flags import is_flag
+
+MOST_VALUES = 10_000
+
+
+class Edit(Section):
+    """A change to flags and environment."""
+
+    args: Words = []
+    """Flags to add, or to give another value."""
+    env: Environment = {}
+    """Variables to set."""
+    remove_args: Words = []
+    """Flags to remove, with their values."""
+    unset_env: Words = []
+    """Variables to remove."""
+
+    @field_validator("args", "remove_args")
+    @classmethod
+    def _starts_with_a_flag(cls, words: list[str]) -> list[str]:
+        if words and not is_flag(words[0]):
+            raise ValueError(f"{words[0]!r} is not a flag; write one flag or value per item, dashes included")
+        return words
+
+    def change(self) -> Change:
+        removed = tuple(flag.name for flag in parse_flags(self.remove_args))
+        return Change(args=tuple(self.args), env=self.env, remove_args=removed, unset_env=tuple(self.unset_env))
+
+
+class Variant(Edit):
+    """A change that is tried as given."""
+
+    name: str = ""
+    """Its label in the report. By default, its flags."""
+
+    @model_validator(mode="after")
+    def _has_a_label(self) -> Self:
+        if not self.label():
+            raise ValueError("this variant changes nothing; give it args, env, remove_args or unset_env")
+        return self
+
+    def label(self) -> str:
+        settings = [f"{name}={value}" for name, value in self.env.items()]
+        removals = [f"without {name}" for name in (*self.remove_args, *self.unset_env)]
+        return self.name.strip() or " ".join([*settings, *self.args, *removals])
+
+
+class Explore(Section):
+    """Flags and variables to try."""
+
+    levers: Annotated[Literal["auto", "none"], Lowercase] = "auto"
+    """`auto` adds the engine's own catalogue; `none` tries only what is listed here."""
+    grid: dict[str, JsonValue] = {}
+    """Values for each flag or variable. true and false add and remove a flag; a nested list is several arguments."""
+    variants: Annotated[list[Variant], OneOrMany] = Field(default=[], max_length=MOST_VALUES)
+    """Named changes, each tried as given."""
+
+    @field_validator("grid")
+    @classmethod
+    def _is_a_grid(cls, grid: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        axes = {axis.strip(): values if isinstance(values, list) else [values] for axis, values in grid.items()}
+        if (size := sum(map(len, axes.values()))) > MOST_VALUES:
+            raise ValueError(f"{size:,} values are over the limit of {MOST_VALUES:,}; list fewer")
+        for axis, values in axes.items():
+            if not (is_flag(axis) or re.fullmatch(r"[A-Z_][A-Z0-9_]*", axis)):
+                raise ValueError(f"{axis!r} is neither a flag nor a VARIABLE; did you mean '--{axis}'?")
+            if not values:
+                raise ValueError(f"{axis!r} has no values; list some, or remove it")
+        return {axis.strip(): values for axis, values in grid.items()}
+
+    def candidates(self) -> Iterator[Candidate]:
+        for variant in self.variants:
+            yield Candidate(name=variant.label(), change=variant.change())
+        for axis, values in self.grid.items():
+            for value in values if isinstance(values, list) else [values]:
+                variant = _flag_value(axis, value) if is_flag(axis) else _variable_value(axis, value)
+                yield Candidate(name=variant.label(), change=variant.change(), axis=axis)
+
+
+def _flag_value(flag: str, value: JsonValue) -> Variant:
+    if isinstance(value, bool):
+        return Variant(args=[flag]) if value else Variant(remove_args=[flag])
+    return Variant(args=[flag, *map(_argument, value if isinstance(value, list) else [value])])
+
+
+def _variable_value(name: str, value: JsonValue) -> Variant:
+    return Variant(env={name: _argument(value)})
+
+
+def _argument(value: JsonValue) -> str:
+    return json.dumps(value, separators=(",", ":")) if isinstance(value, Mapping | list) else str(word(value))

@@ -1,0 +1,64 @@
+"""Reads the TOML files that users write, and says in one line what is wrong with them."""
+
+import tomllib
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from servetune.errors import BadInput
+from servetune.secrets import Secrets
+from servetune.spec.model import Spec
+from servetune.spec.section import Section
+from servetune.text import read_text
+
+MOST_MEGABYTES = 4
+MOST_LEVELS = 32
+
+S = TypeVar("S", bound=Section)
+
+
+def read_toml(path: Path, model: type[S]) -> S:
+    try:
+        table = tomllib.loads(read_text(path, limit_mb=MOST_MEGABYTES))
+        too_deep = _deeper_than(table, MOST_LEVELS)
+    except tomllib.TOMLDecodeError as error:
+        raise BadInput(f"{path}: not valid TOML: {error}") from error
+    except RecursionError:
+        too_deep = True
+    if too_deep:
+        raise BadInput(f"{path}: nested more than {MOST_LEVELS} levels deep; flatten it")
+    try:
+        return model.model_validate(table, context={"folder": path.absolute().parent})
+    except ValidationError as error:
+        raise BadInput("\n".join(f"{path}: {_explain(problem)}" for problem in error.errors()[:2])) from None
+
+
+def _deeper_than(data: object, levels: int) -> bool:
+    children = data.values() if isinstance(data, dict) else data if isinstance(data, list) else ()
+    return levels < 0 or any(_deeper_than(child, levels - 1) for child in children)
+
+
+def _explain(problem: ErrorDetails) -> str:
+    key = "".join(f"[{part + 1}]" if isinstance(part, int) else f".{part}" for part in problem["loc"]).lstrip(".")
+    if problem["type"] == "missing":
+        return f"{key} is missing; add it"
+    if problem["type"] == "value_error":
+        message = problem["msg"].removeprefix("Value error, ")
+    elif problem["type"] == "model_type":
+        message = f"should be a table; write [{key}] and its keys below it"
+    else:
+        message = f"{problem['msg'].removeprefix('Input ')}, not {repr(problem['input'])[:60]}"
+    return f"{key}: {message}" if key else message
+
+
+def load_spec(path: Path) -> Spec:
+    """The spec in a file, with its paths made absolute."""
+    spec = read_toml(path, Spec)
+    return spec.model_copy(update={"name": spec.name.strip() or path.stem})
+
+
+def sealed(spec: Spec, secrets: Secrets) -> Spec:
+    """The spec as it may be stored and shown. `secrets` learns the values that were taken out."""
+    return Spec.model_validate(secrets.seal(spec.model_dump()))

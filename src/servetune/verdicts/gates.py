@@ -1,0 +1,41 @@
+"""The gates on a launch's round. Each gives the reason for a refusal, or None."""
+
+from servetune.load import Metrics
+from servetune.spec.model import Limits
+
+_EXACT = 0.02
+_APPROXIMATE = 0.10  # other prompts differ a little in length, as do replies where `ignore_eos` is not honoured
+
+
+def failed_requests(metrics: Metrics, limits: Limits) -> str | None:
+    total = metrics.scored + metrics.errors
+    if 100 * metrics.errors > limits.failed_pct * total:
+        return f"{metrics.errors} of {total} requests failed"
+    return None
+
+
+def broken_limit(metrics: Metrics, limits: Limits) -> str | None:
+    """A figure that is unknown does not meet its limit."""
+    for name, limit in limits.model_dump(exclude={"failed_pct"}, exclude_none=True).items():
+        value = getattr(metrics, name)
+        if value is None:
+            return f"{name} is limited to {limit:g}, and was not measured"
+        if value > limit:
+            return f"{name} is {value:.1f}, over the limit of {limit:g}"
+    return None
+
+
+def not_comparable(metrics: Metrics, baseline: Metrics) -> str | None:
+    """Two finished rounds compare only if they did the same work."""
+    if not (metrics.output_tokens and metrics.scored):
+        return "not comparable: the server reported no output tokens"
+    exact = baseline.output_tokens == baseline.asked_tokens
+    for what, tokens, expected, tolerance in (
+        ("replies", metrics.output_tokens, baseline.output_tokens, _EXACT if exact else _APPROXIMATE),
+        ("prompts", metrics.input_tokens, baseline.input_tokens, _APPROXIMATE),
+    ):
+        if tokens and expected:
+            mean, usual = tokens / metrics.scored, expected / baseline.scored
+            if abs(mean / usual - 1) > tolerance:
+                return f"not comparable: its {what} average {mean:.0f} tokens, and the baseline's {usual:.0f}"
+    return None

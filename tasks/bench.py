@@ -1,0 +1,166 @@
+"""The planner's bench: its orders become measuring tasks, and its rulings go to the ledger.
+
+A resumed session replays the planner from the start. It gets the same answers as before, so it decides the same.
+"""
+
+import logging
+import queue
+import statistics
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+
+from servetune.errors import HostError, SessionFailed
+from servetune.hosts import Host
+from servetune.launch.launcher import Launcher
+from servetune.ledger.entries import PURSE, RULING, STANDING, Cause, Launch, Outcome
+from servetune.load import Metrics
+from servetune.planning import Order, Purse, Sample, Standing
+from servetune.report import words
+from servetune.tasks.measure import measure
+from servetune.variants import Stack
+from servetune.verdicts import Ruling, Verdict
+
+log = logging.getLogger(__name__)
+RECONNECT_AFTER_S = (1, 10, 60)
+FEWEST_FOR_STALLS = 30
+
+
+class LedgerBench:
+    def __init__(self, launcher: Launcher) -> None:
+        self.launcher, self.session = launcher, launcher.session
+        self.standing = Standing()
+        self._batches = 0
+        self._measured: dict[str, Order] = {}
+
+    def identity(self, stack: Stack) -> str:
+        return self.launcher.rig.identity(stack)
+
+    def measure(self, groups: Sequence[Sequence[Order]]) -> list[list[Sample]]:
+        self._batches += 1
+        hosts = self.session.hosts
+        if len(hosts) == 1 or len(groups) == 1:  # on this thread, where a cancellation arrives
+            return [[self._sample(order, hosts[0]) for order in group] for group in groups]
+        return self._side_by_side(groups, hosts)
+
+    def purse(self) -> Purse:
+        return self.session.book.once(PURSE, self._purse_now, str(self._batches))
+
+    def rule(self, ruling: Ruling) -> None:
+        self.session.book.add(RULING, ruling, ruling.candidate.name)
+        if ruling.verdict is Verdict.REFUSED and (ruling.gain_pct or 0) > 0:
+            self.session.warn(
+                f"{ruling.candidate.name} measured {ruling.gain_pct:+.1f}% and was refused: {ruling.reason}"
+            )
+
+    def note(self, standing: Standing) -> None:
+        if standing.noise_pct is not None and self.standing.noise_pct is None:
+            log.info("%s", words.noise(standing.noise_pct, standing.detectable_pct))
+        self.standing = standing
+        self.session.book.add(STANDING, standing)
+
+    def show_duplicates(self, rulings: Sequence[Ruling], on: Stack) -> None:
+        """Gives each skipped twin of a measured candidate its task, which Prefect shows as Cached."""
+        for ruling in rulings:
+            if ruling.verdict is Verdict.SKIPPED and (
+                twin := self._measured.get(self.identity((*on, ruling.candidate)))
+            ):
+                measure(self.launcher, twin, self.session.hosts[0], name=ruling.candidate.name, stack_version=len(on))
+
+    def _purse_now(self) -> Purse:
+        launches, most = self.launcher.launches.values(), self.session.spec.budget.launches
+        seconds = [launch.seconds for launch in launches if launch.finished and launch.seconds]
+        return Purse(
+            minutes_left=self.session.minutes_left(),
+            launch_minutes=statistics.fmean(seconds) / 60 if seconds else None,
+            launches_left=None if most is None else max(0, most - len(launches)),
+            hosts=len(self.session.hosts),
+        )
+
+    def _side_by_side(self, groups: Sequence[Sequence[Order]], hosts: Sequence[Host]) -> list[list[Sample]]:
+        idle: queue.SimpleQueue[Host] = queue.SimpleQueue()
+        for host in hosts:
+            idle.put(host)
+
+        def run(group: Sequence[Order]) -> list[Sample]:
+            host = idle.get()
+            try:
+                return [self._sample(order, host) for order in group]
+            finally:
+                idle.put(host)
+
+        with ThreadPoolExecutor(len(hosts), "lane") as lanes:
+            try:
+                return [done.result() for done in [lanes.submit(copy_context().run, run, group) for group in groups]]
+            except BaseException:
+                self.session.stopping.set()
+                lanes.shutdown(wait=False, cancel_futures=True)
+                for host in hosts:
+                    host.close()
+                raise
+
+    def _sample(self, order: Order, host: Host) -> Sample:
+        launch = self._launch(order, host)
+        if launch is None:
+            return Sample(launch="", out_of_time=True)
+        if self.launcher.reference is None:
+            raise SessionFailed(f"the baseline failed: {launch.failure}\n{launch.log_tail or ''}".strip())
+        if launch.finished:
+            self._measured.setdefault(launch.identity, order)
+        return _sample(launch)
+
+    def _launch(self, order: Order, host: Host) -> Launch | None:
+        earlier = self.launcher.recorded(self.launcher.key(order))
+        # A crash is history, and is not tried again. The first launch is, since the user may have mended its cause.
+        if earlier and earlier.cause in (Cause.SERVER, Cause.DEADLINE) and self.launcher.reference:
+            return earlier
+        if not (earlier and earlier.finished) and self.launcher.reference and self._spent():
+            return None
+        name = " + ".join(candidate.name for candidate in order.stack) or "baseline"
+        for pause_s in (*RECONNECT_AFTER_S, None):
+            if not (earlier and earlier.finished):
+                log.debug("%s", self._status(f"{order.role} {name}"), extra={"status": True})
+            launch = measure(self.launcher, order, host, name=name, stack_version=len(self.standing.stack))
+            if launch is not earlier:
+                self._announce(launch)
+            if launch.cause is not Cause.HOST:
+                return launch
+            if pause_s is None or self.session.stopping.wait(self.session.seconds_for(pause_s)):
+                break
+        raise HostError(launch.failure)
+
+    def _spent(self) -> bool:
+        most = self.session.spec.budget.launches
+        return self.session.out_of_time() or (most is not None and len(self.launcher.launches) >= most)
+
+    def _announce(self, launch: Launch) -> None:
+        result = launch.failure or launch.refusal or f"{launch.score or 0:.4g} tokens/s"
+        log.info("%s", self._status(f"launch {launch.id} ({launch.role}) {launch.label}: {result}"))
+        for warning in launch.warnings:
+            self.session.warn(f"launch {launch.id} ({launch.label}): {warning}")
+
+    def _status(self, doing: str) -> str:
+        best, left = self.standing.best_gain_pct, self.session.minutes_left()
+        parts = [self.session.phase, doing]
+        parts += [] if best is None else [f"best so far {best:+.1f}%"]
+        parts += [] if left is None else [f"{max(0, left):.1f} min left"]
+        return " | ".join(parts)
+
+
+def _sample(launch: Launch) -> Sample:
+    metrics = launch.metrics or Metrics()
+    mean, median = metrics.ttft_mean_ms, metrics.ttft_p50_ms
+    last_words = (launch.log_tail or "").rpartition("\n")[2]
+    return Sample(
+        launch=launch.id,
+        score=launch.score,
+        failure=launch.failure and launch.failure + (f"; its log ends: {last_words}" if last_words else ""),
+        refusal=launch.refusal,
+        wrong_answers=launch.wrong_answers,
+        out_of_time=launch.cause is Cause.DEADLINE,
+        truncated=launch.outcome is Outcome.TRUNCATED,
+        throughput=metrics.output_tokens_per_s,
+        interactivity_p90=metrics.interactivity_p90,
+        stall_ratio=mean / median if mean and median and metrics.scored >= FEWEST_FOR_STALLS else None,
+        host=launch.host,
+    )

@@ -1,0 +1,69 @@
+import shlex
+from contextlib import closing
+
+import pytest
+
+from servetune.hosts import LocalHost
+from servetune.launch.launcher import Launcher
+from servetune.launch.rig import Rig, split_command
+from servetune.planning import Order, Role
+from servetune.session import Session
+from servetune.spec.files import load_spec
+from servetune.variants import Candidate, Change
+from support.fake import fake_server
+from support.project import Project
+
+BASELINE = Order(stack=(), seed=1, repeat=0, role=Role.BASELINE, group="")
+
+
+@pytest.mark.parametrize(
+    ("program", "flags"),
+    [
+        ("llama-server", "-m model --port 1"),
+        ("python -u -X utf8 server.py", "-m model --port 1"),
+        ("python3.12 -m sglang.launch_server", "--model-path m"),
+        ("taskset -c 0 vllm serve model", "-tp 2"),
+        ("bash -c 'serve --port 1'", ""),
+    ],
+)
+def test_only_the_servers_own_flags_can_be_changed(program, flags):
+    assert split_command(shlex.split(f"{program} {flags}")) == (tuple(shlex.split(program)), tuple(flags.split()))
+
+
+def launcher(project, session_id="one"):
+    session = Session(project.workspace, session_id, load_spec(project.spec), project.spec, None)
+    session.hosts = [LocalHost()]
+    return Launcher(session, Rig(session.spec, session.home, session.secrets))
+
+
+def test_the_cache_key_holds_all_that_a_measurement_depends_on(tmp_path):
+    def key(session_id="one", **changes):
+        return launcher(project, session_id).key(BASELINE.model_copy(update=changes))
+
+    def stack(*args):
+        return (Candidate(name=args[0], change=Change(args=args)),)
+
+    (config := tmp_path / "config.json").write_text("1")
+    project = Project(tmp_path).write("--config config.json")
+    assert key(stack=stack("--a", "1"), role=Role.SCREEN) == key(stack=stack("--a=1.0"))
+    keys = [key(), key("two"), key(seed=2), key(repeat=1), key(stack=stack("--a"))]
+    config.write_text("2")
+    keys.append(key())
+    for table in ({"server": {"model": "other"}}, {"workload": {"requests": 5}}):
+        project = Project(tmp_path / next(iter(table)))
+        project.folder.mkdir()
+        project.write(f"--config {config}", **table)
+        keys.append(key())
+
+    assert len(set(keys)) == len(keys)
+
+
+def test_row_6_another_listener_on_the_port_is_never_measured(tmp_path, monkeypatch):
+    subject = launcher(Project(tmp_path).write(server={"command": ["sh", "-c", "sleep 3; exit 1", "{port}"]}))
+    with fake_server("--record", tmp_path / "requests") as url, closing(subject.session.hosts[0]) as host:
+        monkeypatch.setattr(host, "free_port", lambda: int(url.rpartition(":")[2]))
+        launch = subject.launch(BASELINE, host, 0)
+
+    assert (launch.outcome, launch.score) == ("aborted", None)
+    assert "held by a process that this launch did not start" in launch.failure
+    assert not (tmp_path / "requests").exists()

@@ -1,0 +1,164 @@
+"""Whole sessions against the fake server: what is kept, and what is not."""
+
+import sys
+
+import pytest
+
+from servetune.ledger.entries import DETAIL
+from support.project import row, verdicts
+
+
+def test_a_real_gain_is_confirmed_on_fresh_pairs(project):
+    report = project.write(
+        variants={"fast": "--speed 2 --jitter", "slow": "--speed 0.4", "twin": "--jitter --speed=2.0"}
+    ).run()
+
+    assert (report.status, report.kept) == ("complete", ["fast"])
+    assert verdicts(report) == {"fast": "kept", "slow": "not_better", "twin": "skipped"}
+    assert "fast" in row(report, "twin").reason
+    assert 0 < report.gain_interval_pct[0] < report.gain_pct < report.gain_interval_pct[1]
+    assert 40 < report.gain_pct < 130
+    assert report.command.endswith("--speed 2 --jitter")
+    launches, starts = project.launches(), project.starts()
+    assert report.launches == len(launches) == len(starts)
+    assert {start["run_id"] for start in starts} == {report.session}
+    assert [list(launch.argv[-len(start["argv"]) :]) for launch, start in zip(launches, starts, strict=True)] == [
+        start["argv"] for start in starts
+    ]
+    paired = [launch for launch in launches if launch.role in ("confirm", "final")]
+    assert [launch.seed for launch in paired[::2]] == [launch.seed for launch in paired[1::2]]
+    assert not {launch.seed for launch in paired} & {launch.seed for launch in launches if launch.role == "screen"}
+    assert project.survivors() == []
+
+
+def test_with_nothing_to_try_the_defaults_stand_and_each_phase_says_why(project):
+    report = project.write().run()
+
+    assert (report.status, report.gain_pct, report.kept) == ("complete", 0, [])
+    assert [phase.name for phase in report.phases] == [
+        "baseline",
+        "explore",
+        "integrate_patch",
+        "kernel_agent",
+        "report",
+    ]
+    assert all(phase.status == "skipped" and phase.reason for phase in report.phases[1:4])
+
+
+def test_rows_1_9_10_18_a_faster_server_that_fails_a_gate_is_refused(project):
+    faults = {
+        "garbage": ("--garbage", "quality gate"),
+        "garbage without logprobs": ("--garbage --no-logprobs", "words agree"),
+        "broken streams": ("--break-stream error", "4 of 4 requests failed"),
+        "every second": ("--fail-every 2", "2 of 4 requests failed"),
+        "short": ("--short 0.5", "not comparable"),
+    }
+    report = project.write(variants={name: f"--speed 2 {flags}" for name, (flags, _) in faults.items()}).run()
+
+    assert (report.kept, report.gain_pct) == ([], 0)
+    for name, (_, why) in faults.items():
+        assert row(report, name).verdict == "refused"
+        assert why in row(report, name).reason
+    assert any("garbage measured +" in caveat for caveat in report.caveats)
+
+
+def test_rows_12_13_15_a_crash_is_unmeasured_once_and_the_session_goes_on(project):
+    variants = {"oom": "--oom-at 11", "exits": "--exit 1", "fast": "--speed 2"}
+    report = project.write(variants=variants, server={"start_timeout_s": 600}).run()
+
+    assert verdicts(report) == {"oom": "unmeasured", "exits": "unmeasured", "fast": "kept"}
+    assert "out of memory" in row(report, "oom").reason.lower()
+    assert row(report, "oom").gain_pct is None
+    crashed = [launch for launch in project.launches() if not launch.finished]
+    assert sorted(launch.label for launch in crashed) == ["exits", "oom"]
+    assert all(launch.metrics is None and launch.seconds < 30 for launch in crashed)
+
+
+@pytest.mark.parametrize(
+    ("flags", "why"),
+    [
+        pytest.param("--degenerate", "degenerate", id="row_2"),
+        pytest.param("--exit 1", "told to exit at once", id="row_14"),
+        pytest.param("--model other/llama", "serves 'other/llama'", id="row_22"),
+        pytest.param("--fail-every 2", "requests failed", id="failing"),
+    ],
+)
+def test_an_unfit_baseline_stops_the_session_and_says_why(project, flags, why):
+    report = project.write(flags, {"fast": "--speed 2"}).run()
+
+    assert (report.status, report.gain_pct, report.launches) == ("failed", None, 1)
+    assert why in report.reason
+    assert (report.phases[0].status, report.phases[1].status) == ("failed", "skipped")
+    assert (project.workspace.session_folder(report.session) / "report.md").exists()
+
+
+def test_row_4_a_child_that_outlives_its_leader_serves_and_is_stopped(project):
+    report = project.write("--child detached --leader-exits", budget={"launches": 2}).run()
+
+    assert report.baseline_score > 0
+    assert project.survivors() == []
+
+
+def test_a_winner_over_a_limit_is_refused(project):
+    variants = {"late start": "--speed 1 --token-ms 0.1 --prefill-ms 15"}
+    report = project.write("--token-ms 25", variants, limits={"ttft_p90_ms": 200}).run()
+
+    assert row(report, "late start").verdict == "refused"
+    assert "ttft_p90_ms" in row(report, "late start").reason
+    assert row(report, "late start").gain_pct > 0
+
+
+@pytest.mark.parametrize(("then", "why"), [("print(0.5)", "scores it 0.5"), ("print('done')", "gave no score")])
+def test_the_users_evaluation_gates_a_keep(project, then, why):
+    script = f"import os\nif os.path.exists('once'): {then}\nelse: open('once', 'w'); print('accuracy: 0.9')"
+    report = project.write(variants={"fast": "--speed 2"}, quality={"command": [sys.executable, "-c", script]}).run()
+
+    assert (report.kept, row(report, "fast").verdict) == ([], "refused")
+    assert why in row(report, "fast").reason
+
+
+def test_a_server_that_hangs_in_mid_stream_is_truncated_and_cannot_win(project):
+    report = project.write(variants={"hangs": "--break-stream hang"}, workload={"round_seconds": 2}).run()
+
+    assert (report.status, report.kept) == ("complete", [])
+    assert {launch.outcome for launch in project.launches() if launch.candidates} == {"truncated"}
+
+
+def test_an_agentic_workload_hits_the_prefix_cache_or_is_refused(project):
+    workload = {"kind": "agentic", "conversations": 2, "turns": 3, "input_tokens": 64, "output_tokens": 8}
+    report = project.write(workload=workload, budget={"launches": 1}).run()
+
+    assert report.objective == "interactivity"
+    assert project.launches()[0].metrics.cache_hit_rate > 0.2
+    assert len(project.book().get(DETAIL, "001").requests) == 6
+    assert "prefix cache is off" in project.write("--no-prefix-cache", workload=workload).run().reason
+
+
+def test_120_proposals_that_hold_26_configurations_screen_26(project):
+    spellings = ("--a {0} --speed 0.25", "--speed=0.250 --a={0}", "--a {0}.0 --speed .25", "--speed 0.25 --a {0}")
+    variants = {f"try {n}": spellings[n // 26 % 4].format(n % 26) for n in range(120)}
+    report = project.write("--token-ms 0.5", variants).run()
+
+    screened = [launch.identity for launch in project.launches() if launch.role == "screen" and launch.candidates]
+    assert len(screened) == len(set(screened)) == 26
+    assert list(verdicts(report).values()).count("skipped") == 94
+
+
+def test_row_20_a_long_grid_ends_on_time_with_a_report(project):
+    report = project.write(explore={"grid": {"--a": list(range(500))}}, budget={"minutes": 0.2}).run()
+
+    assert report.status == "complete"
+    assert max(launch.started_at for launch in project.launches()) - project.launches()[0].started_at < 12
+    assert len(report.candidates) == 500
+
+
+def test_secrets_reach_the_server_and_no_file(project):
+    project.write("--api-key sk-0123456789", server={"env": {"HF_TOKEN": "hf_abcdefghij"}}, budget={"launches": 1})
+    report = project.run()
+
+    assert report.status == "complete"
+    assert "sk-0123456789" in project.starts()[0]["argv"]
+    stored = b"".join(path.read_bytes() for path in project.workspace.folder.rglob("*") if path.is_file())
+    assert b"sk-0123456789" not in stored
+    assert b"hf_abcdefghij" not in stored
+    assert '"$API_KEY"' in report.command
