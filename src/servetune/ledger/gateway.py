@@ -60,7 +60,7 @@ class Ledger:
     def _read(self, topic: Topic[R], where: sa.ColumnElement[bool]) -> dict[str, R]:
         query = sa.select(entries.c.key, entries.c.body).where(entries.c.topic == topic.name, where)
         with self._transaction() as connection:
-            bodies = dict(connection.execute(query.order_by(entries.c.number)).tuples().all())
+            bodies = dict(connection.execute(query.order_by(entries.c.number)).all())
         records = {}
         for key, body in bodies.items():
             try:
