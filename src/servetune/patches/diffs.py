@@ -13,7 +13,7 @@ from servetune.errors import PatchError
 
 _HUNK = re.compile(r"@@ -\d{1,9}(?:,(\d{1,9}))? \+\d{1,9}(?:,(\d{1,9}))? @@")
 _HEADER = re.compile(
-    r"(old mode|new mode|new file mode|deleted file mode|(?:rename|copy) (?:from|to)|(?:dis)?similarity index|index) (.+)"
+    r"((?:old|new|new file|deleted file) mode|(?:rename|copy) (?:from|to)|(?:dis)?similarity index|index) (.+)"
 )
 _QUOTED = r'"(?:[^"\\]|\\[0-3][0-7]{2}|\\[abtnvfr"\\])*"'
 _STAMP = re.compile(r"(?:\t| +(?=\d{4}-\d\d-\d\d \d\d:))(.*)")
@@ -109,6 +109,11 @@ def _git_file(lines: _Lines) -> FileDiff:
                 raise lines.fault("a file's header with no change below it; the patch is cut off")
     if not file.paths or (move and len(file.paths) < 2):
         raise lines.fault("a header that contradicts itself; make the patch again with `git diff`")
+    if len(file.paths) == 1:  # Other prefixes than a/ and b/ show only in the first line, which names both sides.
+        old, new = _both_names(both, None, lines) if both[len(both) // 2 :][:1] == " " else file.paths * 2
+        file = replace(
+            file, old=file.old and _prefixed(file.old, new, "a"), new=file.new and _prefixed(file.new, old, "b")
+        )
     return replace(file, move=move, old_mode=old_mode, new_mode=new_mode)
 
 
@@ -123,7 +128,7 @@ def _both_names(both: str, moved_to: str | None, lines: _Lines) -> tuple[str, st
 
 
 def _text_file(lines: _Lines) -> FileDiff:
-    old, new = _name(lines.take()), _name(lines.take())
+    (old, old_at_epoch), (new, new_at_epoch) = _name(lines.take()), _name(lines.take())
     body: list[str] = []
     while _HUNK.match(lines.peek()):
         body += _hunk(lines)
@@ -137,13 +142,23 @@ def _text_file(lines: _Lines) -> FileDiff:
         raise lines.fault("more lines than the hunk's @@ line counts; make the patch again with `git diff`")
     if lines.peek().startswith("@"):
         raise lines.fault("a broken @@ line; the patch is cut off, or was edited")
+    # `diff -N old new` dates an absent file at the epoch. Without its name, nothing would show the other's prefix.
+    if old and new and old_at_epoch and body[0].startswith("@@ -0,0 "):
+        old, new = None, _prefixed(new, old, "b")
+    elif old and new and new_at_epoch and body[0].endswith(" +0,0 @@"):
+        old, new = _prefixed(old, new, "a"), None
     return FileDiff(old, new, body=tuple(body))
 
 
-def _name(line: str) -> str | None:
+def _prefixed(path: str, other: str, prefix: str) -> str:
+    """The path under git's usual prefix, if its first folder is all that tells it from the other."""
+    (first, _, rest), (other_first, _, other_rest) = path.partition("/"), other.partition("/")
+    return f"{prefix}/{rest}" if rest and rest == other_rest and first not in (other_first, "", "..", ".git") else path
+
+
+def _name(line: str) -> tuple[str | None, bool]:
     name, stamp, *_ = (*_STAMP.split(line[4:], maxsplit=1), "")
-    absent = name.strip() in ("/dev/null", "") or _EPOCH.match(stamp)  # `diff -N` dates an absent file at the epoch.
-    return None if absent else _unquote(name.strip())
+    return None if name.strip() in ("/dev/null", "") else _unquote(name.strip()), bool(_EPOCH.match(stamp))
 
 
 def _hunk(lines: _Lines) -> list[str]:

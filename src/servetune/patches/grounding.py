@@ -77,7 +77,7 @@ def _stripped(path: str, strip: int) -> str:
 def _level(files: Sequence[FileDiff], root: Root, folder: Path) -> tuple[int, bool]:
     """The strip level, and whether the root has what the patch names at that level."""
     parts = [PurePosixPath(path).parts for file in files for path in file.paths]
-    two_folders = any(len(file.paths) == 2 and len({path.split("/")[0] for path in file.paths}) == 2 for file in files)
+    two_folders = any(len({path.split("/")[0] for path in file.paths}) == 2 for file in files if not file.move)
     prefixed = all(len(each) > 1 for each in parts) and (two_folders or all(each[0] in ("a", "b") for each in parts))
     usual = int(prefixed)
     prefix = PurePosixPath(root.prefix).parts
@@ -128,9 +128,8 @@ def _try(files: Sequence[FileDiff], root: Root, folder: Path, strip: int, reposi
         return result(State.MALFORMED if refusal.status == 128 else State.UNCHECKED, str(refusal))
     if "Permission denied" in str(refusal):
         return result(State.UNCHECKED, str(refusal))
-    if all(not file.old or file.new or (folder / file.old[2:]).parent.is_dir() for file in files):
-        if _refusal(files, folder, repository, "--reverse") is None:
-            return result(State.ALREADY_APPLIED, f"{root.name} already has this change")
+    if _refusal(files, folder, repository, "--reverse") is None:
+        return result(State.ALREADY_APPLIED, f"{root.name} already has this change")
     return result(State.STALE, str(refusal))
 
 

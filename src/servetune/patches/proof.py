@@ -1,6 +1,5 @@
-"""Whether a server ran the patched copy, from the files that it read. "No" is said only where nothing else explains it."""
+"""Whether a server ran the patched copy, from the files that it read. A doubt is never a "no"."""
 
-import re
 from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from pathlib import PurePosixPath
@@ -10,6 +9,7 @@ from pydantic import TypeAdapter
 from servetune.hosts.base import Host
 from servetune.patches import on_host
 from servetune.patches.build import SCAN_TIMEOUT_S, last_build, survey
+from servetune.patches.files import is_bytecode
 from servetune.patches.sources import Tree
 from servetune.records import Record
 
@@ -45,10 +45,13 @@ class Watch:
         built = last_build(self.tree, self.host)
         # A build can act on a file's absence, and can ask a cache about a file that it does not read.
         through_build = built is not None and (built.read is None or bool(changed & built.read or changed - readable))
-        if built and (seen := built.wrote & read):
+        wrote = {path for path in built.wrote if not is_bytecode(path)} if built else set()
+        if seen := wrote & read:
             if through_build:
                 return Proof(ran=True, detail=f"the server read {_some(seen)}, which the patched copy's build wrote")
             return Proof(ran=None, detail="the server ran this copy's build, which read none of the patched files")
+        if self.records_reads and not read and (original := self._original(changed | wrote, command_lines)):
+            return Proof(ran=False, detail=f"the server ran {original}, not the patched copy; start it from {{source}}")
         if doubt := self._doubt(changed, readable, read, through_build, command_lines):
             return Proof(ran=None, detail=doubt)
         if read:
@@ -57,6 +60,12 @@ class Watch:
             )
         mend = "start it from {source}, or name what it imports as package:NAME"
         return Proof(ran=False, detail=f"the server read nothing of the patched copy; {mend}")
+
+    def _original(self, paths: Set[str], commands: Sequence[Sequence[str]]) -> str | None:
+        """The user's own version of one of these files, if the server's command names it."""
+        words = {word.rpartition("=")[2] for argv in commands for word in argv}
+        originals = {f"{folder}/{path.partition('/')[2]}" for folder in self.tree.originals for path in paths}
+        return min(originals & words, default=None)
 
     def _doubt(
         self,
@@ -71,14 +80,8 @@ class Watch:
             return "the host's filesystem does not record reads"
         if any(PurePosixPath(word).name in _OTHER_MOUNTS for argv in commands for word in argv[:2]):
             return "the server runs in a container or on a machine of its own, whose reads may not be recorded"
-        words = " ".join(word for argv in commands for word in argv)
-        originals = [
-            re.escape(f"{folder}/{path.partition('/')[2]}") for folder in self.tree.originals for path in changed
-        ]
-        if not read and any(re.search(rf"{path}( |$)", words) for path in originals):
-            return None
         if through_build:
-            return "the server read nothing that the build wrote in the copy, but the build may have installed it elsewhere"
+            return "the server read nothing that the build wrote in the copy, but the build may install elsewhere"
         if changed - readable or (read and not changed):
             return "the patch removes files or changes only documents, which leaves nothing for the server to read"
         if read and any(path.endswith(_COMPILED) for path in changed):

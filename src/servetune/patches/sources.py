@@ -122,7 +122,7 @@ class Sources:
             pythonpath=tuple(folder / root.name for root in self.roots if root.package),
             changed=tuple(f"{stage.root}/{path}" for path in stage.changed),
             pristine=pristine,
-            originals=tuple(root.folder / (root.package or "") for root in self.roots if not root.fetched),
+            originals=tuple(root.folder for root in self.roots if not root.fetched),
         )
 
     def stage(self, patches: Sequence[Patch]) -> Stage:
