@@ -176,6 +176,16 @@ def test_the_series_on_a_clean_clone_gives_the_measured_tree(tmp_path):
     assert (len(series.files), len(series.notes)) == (4, 1)
 
 
+def test_the_series_carries_a_change_to_a_large_binary(tmp_path):
+    source = checkout(tmp_path / "engine", {"weights": WEIGHTS})
+    sources = Sources(str(source), tmp_path / "sources")
+    patch = patch_from_text("x", git(write(source, {"weights": WEIGHTS + b"1"}), "diff", "--binary"))
+    git(tmp_path, "clone", "--quiet", source, "clone")
+    git(tmp_path / "clone", "am", *export_series(sources, [patch], tmp_path / "series").files)
+    assert contents(tmp_path / "clone") == contents(source) == contents(sources.tree([patch]).source)
+    assert (sources.tree().source / "weights").read_bytes() == WEIGHTS
+
+
 def test_an_agents_patch_is_all_that_it_left_changed(tmp_path, source):
     sources, kept = Sources(str(write(source, {"weights": WEIGHTS})), tmp_path / "sources"), [setting(5, 50)]
     with worktree(sources, kept) as work:

@@ -144,9 +144,9 @@ def _text_file(lines: _Lines) -> FileDiff:
         raise lines.fault("a broken @@ line; the patch is cut off, or was edited")
     # `diff -N old new` dates an absent file at the epoch. Without its name, nothing would show the other's prefix.
     if old and new and old_at_epoch and body[0].startswith("@@ -0,0 "):
-        old, new = None, _prefixed(new, old, "b")
-    elif old and new and new_at_epoch and body[0].endswith(" +0,0 @@"):
-        old, new = _prefixed(old, new, "a"), None
+        return FileDiff(None, _prefixed(new, old, "b"), body=tuple(body))
+    if old and new and new_at_epoch and body[0].endswith(" +0,0 @@"):
+        return FileDiff(_prefixed(old, new, "a"), None, body=tuple(body))
     return FileDiff(old, new, body=tuple(body))
 
 

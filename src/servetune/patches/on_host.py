@@ -51,7 +51,7 @@ def held_open(folder: str) -> list[str]:
     import pathlib
 
     top = os.path.realpath(folder) + "/"
-    paths = set()
+    paths: set[str] = set()
     for process in pathlib.Path("/proc").glob("[0-9]*"):
         try:
             paths.update(

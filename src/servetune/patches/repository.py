@@ -48,7 +48,7 @@ def git(cwd: Path, *args: str, stdin: bytes = b"", env: Mapping[str, str] | None
     with tempfile.TemporaryFile() as file:
         file.write(stdin)
         file.seek(0)
-        status, output, words = Git().execute(  # type: ignore[call-overload]
+        status, output, words = Git().execute(
             ["env", *unset, *assigned, "git", "-C", str(cwd), *settings, *args],
             istream=file,
             with_extended_output=True,

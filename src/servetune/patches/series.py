@@ -33,8 +33,11 @@ def export_series(sources: Sources, patches: Sequence[Patch], folder: Path) -> S
             before, after = sources.stage(patches[: number - 1]), sources.stage(patches[:number])
             root = roots[str(after.root)]
             prefixes = (f"--src-prefix=a/{root.prefix}", f"--dst-prefix=b/{root.prefix}")
-            trees = before.git_trees[root.name], after.git_trees[root.name]
-            diff = sources.repository.diff(*trees, "--patch", "--binary", *prefixes)
+            # A large binary enters the repository only when a patch changes it.
+            old = sources.repository.store(
+                sources.folder / before.path / root.name, after.changed, before.git_trees[root.name]
+            )
+            diff = sources.repository.diff(old, after.git_trees[root.name], "--patch", "--binary", *prefixes)
             label = re.sub(r"[^\w.-]+", "-", patch.name)[:60]
             path = Path(root.name if len(roots) > 1 else "", f"{number:04}-{label}.patch")
             (partial / path).parent.mkdir(exist_ok=True)
