@@ -73,6 +73,7 @@ def test_a_file_cut_anywhere_in_a_record_says_so(tmp_path):
         (f'{LINE}\n{{"start_s": 0}}', "line 2 is not a request"),
         (LINE.replace("2.5", "NaN"), "line 1: metrics.request_latency.value"),
         (LINE.replace('"sec"', '"days"'), "the unit should be one of"),
+        (LINE.replace("profiling", "profilin"), "line 1: metadata.benchmark_phase"),
         ("7", "not a JSON object"),
         pytest.param("[" * 100_000, "nested too deeply", id="deep"),
     ],

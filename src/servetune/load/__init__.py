@@ -3,13 +3,14 @@
 from servetune.load.endpoint import Endpoint
 from servetune.load.exports import read_export, write_export
 from servetune.load.metrics import Metrics, Request, Round, summarise
-from servetune.load.rounds import run_round, warm_up
+from servetune.load.rounds import check_workload, run_round, warm_up
 
 __all__ = [
     "Endpoint",
     "Metrics",
     "Request",
     "Round",
+    "check_workload",
     "read_export",
     "run_round",
     "summarise",

@@ -12,7 +12,7 @@ import aiohttp
 
 from servetune.load.endpoint import Endpoint
 from servetune.load.metrics import Round, summarise
-from servetune.load.prompts import Conversation
+from servetune.load.script import Conversation, SubAgent
 from servetune.load.stream import Stream
 
 POLL_S = 0.2
@@ -48,10 +48,18 @@ class _Player:
             await self.converse(conversation)
 
     async def converse(self, conversation: Conversation) -> None:
-        for number, turn in enumerate(conversation.turns):
-            stream = Stream(turn, conversation.name, number)
-            self.streams.append(stream)
-            await stream.send(self.session, self.endpoint)
+        async with asyncio.TaskGroup() as group:
+            started: list[tuple[SubAgent, asyncio.Task[None]]] = []
+            for number, turn in enumerate(conversation.turns):
+                if turn.pause_s:
+                    await asyncio.sleep(turn.pause_s)
+                for agent, task in started:
+                    if agent.needed_by == number:
+                        await task
+                stream = Stream(turn, conversation.name, number)
+                self.streams.append(stream)
+                await stream.send(self.session, self.endpoint)
+                started += [(agent, group.create_task(self.converse(agent.conversation))) for agent in turn.starts]
 
 
 def play(

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Annotated, Literal
 
 from pydantic import AliasChoices, AliasPath, Field, NonNegativeFloat, NonNegativeInt, field_validator
 
 from servetune.errors import BadInput
 from servetune.load.jsonl import Foreign, entries
 from servetune.load.metrics import Request
+from servetune.spec.section import Lowercase
 
+_Phase = Annotated[Literal["warmup", "profiling"] | None, Lowercase]
 _MS_PER_UNIT = {"ns": 1e-6, "us": 1e-3, "ms": 1.0, "s": 1e3, "sec": 1e3}
 
 
@@ -34,7 +37,7 @@ class _Time(Foreign):
 
 class _Metadata(Foreign):
     start_ns: int = Field(validation_alias=AliasChoices("request_start_ns", "timestamp_ns"), ge=0, lt=2**64)
-    phase: str | None = Field(None, validation_alias=AliasChoices("benchmark_phase", "credit_phase"))
+    phase: _Phase = Field("profiling", validation_alias=AliasChoices("benchmark_phase", "credit_phase"))
     conversation_id: str | None = None
     turn_index: int | None = None
 
@@ -83,7 +86,8 @@ class _Row(Foreign):
 
 def read_export(path: Path) -> list[Request]:
     """The requests of an export, failed ones too, but not its warm-up. A file that is cut off is bad input."""
-    ours, rows = [], []
+    ours: list[Request] = []
+    rows: list[_Row] = []
     for entry in entries(path):
         if "start_s" in entry.fields and not rows:
             ours.append(entry.parse(Request))
@@ -91,7 +95,7 @@ def read_export(path: Path) -> list[Request]:
             rows.append(entry.parse(_Row))
         else:
             raise BadInput(f"{entry.place} is not a request; give one export, from aiperf or from servetune")
-    rows = [row for row in rows if (row.metadata.phase or "profiling").strip().lower() == "profiling"]
+    rows = [row for row in rows if row.metadata.phase != "warmup"]
     origin_ns = min((row.metadata.start_ns for row in rows), default=0)
     return ours + [row.request(origin_ns) for row in rows]
 

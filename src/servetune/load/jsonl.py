@@ -10,9 +10,9 @@ from typing import TypeVar
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from servetune.errors import BadInput
+from servetune.spec.workload import TRACE_LIMIT_MB
 from servetune.text import printable, read_text
 
-LIMIT_MB = 512
 # A BOM in mid-file is what joining two files leaves.
 _SPACE = re.compile(r"[\s\ufeff]*")
 _Shape = TypeVar("_Shape", bound=BaseModel)
@@ -39,7 +39,7 @@ class Entry:
 
 
 def entries(path: Path) -> Iterator[Entry]:
-    text = read_text(path, limit_mb=LIMIT_MB).rstrip()
+    text = read_text(path, limit_mb=TRACE_LIMIT_MB).rstrip()
     if not text:
         raise BadInput(f"{path}: the file is empty")
     line, start, end = 1, 0, 0

@@ -1,9 +1,8 @@
-"""What a round sends. It is written in full before the round starts, so no answer can change it."""
+"""Prompts made up from a seed: for fixed and scripted agentic workloads, and for the warm-up."""
 
 import random
-from collections.abc import Mapping
-from dataclasses import dataclass
 
+from servetune.load.script import Conversation, Message, Turn
 from servetune.spec.workload import Workload
 
 # Words so common that tokenizers hold each, with its leading space, as one token.
@@ -23,29 +22,13 @@ _WORDS = """
     against top turned learn point city play toward five himself usually money seen car morning file test code value
 """.split()  # noqa: SIM905
 
-Message = Mapping[str, object]
-
-
-@dataclass(frozen=True)
-class Turn:
-    messages: tuple[Message, ...]
-    output_tokens: int
-
-
-@dataclass(frozen=True)
-class Conversation:
-    """Turns that are sent one after another."""
-
-    name: str
-    turns: tuple[Turn, ...]
-
 
 def words(count: int, *source: object) -> str:
     """Text of about `count` tokens. The same source gives the same text, and another source an unrelated one."""
     return " ".join(random.Random(repr(source)).choices(_WORDS, k=count))
 
 
-def scored(workload: Workload, seed: int) -> list[Conversation]:
+def made_up(workload: Workload, seed: int) -> list[Conversation]:
     count, turns = (workload.conversations, workload.turns) if workload.agentic else (workload.requests, 1)
     return [_scripted(workload, str(number), turns, seed) for number in range(count)]
 
@@ -53,7 +36,8 @@ def scored(workload: Workload, seed: int) -> list[Conversation]:
 def warming(workload: Workload, seed: int) -> list[Conversation]:
     """One short wave, as wide as the round's, so that the server has met its batch size."""
     width = min(workload.concurrency, workload.conversations if workload.agentic else workload.requests)
-    length, reply = max(8, workload.input_tokens // 8), min(8, workload.output_tokens)
+    length = 32 if workload.trace else max(8, workload.input_tokens // 8)
+    reply = min(8, workload.output_tokens)
     prompts = [words(length, "warm-up", seed, number) for number in range(width)]
     return [Conversation("warm-up", (Turn(({"role": "user", "content": prompt},), reply),)) for prompt in prompts]
 

@@ -7,7 +7,7 @@ import msgspec
 
 from servetune.load.endpoint import Endpoint
 from servetune.load.metrics import Request
-from servetune.load.prompts import Turn
+from servetune.load.script import Turn, encode
 from servetune.text import MEGABYTE, printable
 
 
@@ -64,7 +64,7 @@ class Stream:
         headers = {"Content-Type": "application/json"}
         if endpoint.api_key:
             headers["Authorization"] = f"Bearer {endpoint.api_key}"
-        url, body = f"{endpoint.url.rstrip('/')}/v1/chat/completions", _body(self._turn, endpoint.model)
+        url, body = f"{endpoint.url.rstrip('/')}/v1/chat/completions", encode(self._turn.body(endpoint.model))
         self._start = time.perf_counter()
         try:
             async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
@@ -132,17 +132,3 @@ class Stream:
                 raise _Failed(f"the server ended the reply with {choice.finish_reason!r}")
             self._finished = self._finished or bool(choice.finish_reason)
         return False
-
-
-def _body(turn: Turn, model: str) -> bytes:
-    return msgspec.json.encode(
-        {
-            "model": model,
-            "messages": turn.messages,
-            "max_tokens": turn.output_tokens,
-            "temperature": 0,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-    )

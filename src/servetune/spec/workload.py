@@ -1,11 +1,19 @@
 """The requests that every launch is scored on."""
 
-from typing import Annotated, Literal
+import hashlib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Literal, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
+from servetune.errors import BadInput
 from servetune.records import digest
-from servetune.spec.section import Lowercase, Section
+from servetune.spec.section import Lowercase, Section, SpecPath
+from servetune.text import read_bytes
+
+TRACE_LIMIT_MB = 512
+_MOST = 100_000
 
 
 class Workload(Section):
@@ -13,28 +21,64 @@ class Workload(Section):
 
     kind: Annotated[Literal["fixed", "agentic"], Lowercase] = "fixed"
     """fixed: unrelated prompts of one length. agentic: conversations that are resent whole at each turn."""
-    requests: int = Field(64, ge=1, le=100_000)
+    requests: int = Field(default=64, ge=1, le=_MOST)
     """Requests in a round of a fixed workload."""
-    concurrency: int = Field(8, ge=1, le=4096)
+    concurrency: int = Field(default=8, ge=1, le=4096)
     """Requests, or conversations, in flight at once."""
-    input_tokens: int = Field(1024, ge=1, le=2_000_000)
+    input_tokens: int = Field(default=1024, ge=1, le=2_000_000)
     """Length of a prompt, or of a conversation's first prompt. Approximate; scores use the server's counts."""
-    output_tokens: int = Field(128, ge=1, le=200_000)
-    """Length of each reply."""
-    conversations: int = Field(8, ge=1, le=100_000)
-    """Conversations in a round of an agentic workload."""
-    turns: int = Field(4, ge=1, le=1000)
-    """Requests in each conversation."""
-    turn_tokens: int = Field(256, ge=1, le=2_000_000)
+    output_tokens: int = Field(default=128, ge=1, le=200_000)
+    """Length of each reply, unless a trace records it."""
+    conversations: int = Field(default=8, ge=1, le=_MOST)
+    """Conversations in a round of an agentic workload. Of a trace, the first so many; by default all."""
+    turns: int = Field(default=4, ge=1, le=_MOST)
+    """Requests in each conversation. Of a trace, the first so many; by default all."""
+    turn_tokens: int = Field(default=256, ge=1, le=2_000_000)
     """New input at each later turn, on top of the conversation so far."""
-    round_seconds: float = Field(600, gt=0, le=86_400)
+    trace: SpecPath = ""
+    """A file or folder to replay: Weka or Mooncake traces, or your own conversations as JSONL."""
+    context_tokens: int = Field(default=0, ge=0, le=10_000_000)
+    """Scales a Weka or Mooncake trace down until its longest prompt and reply are about this long. 0: as recorded."""
+    think_seconds: float = Field(default=10, ge=0, le=86_400)
+    """The longest pause between two turns of a trace. Longer ones are cut to it."""
+    round_seconds: float = Field(default=600, gt=0, le=86_400)
     """Time limit of a round. A round that reaches it is truncated, and still counts."""
+    client: Annotated[Literal["builtin", "aiperf"], Lowercase] = "builtin"
+    """Who sends the requests. aiperf must be on this machine's PATH."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _trace_defaults(cls, data: object) -> object:
+        if not isinstance(data, Mapping):
+            return data
+        given = {str(key).strip().lower(): value for key, value in data.items()}
+        whole = {"kind": "agentic", "conversations": _MOST, "turns": _MOST} if given.get("trace") else {}
+        return {key: value for key, value in whole.items() if key not in given} | dict(data)
+
+    @model_validator(mode="after")
+    def _trace_is_agentic(self) -> Self:
+        if self.trace and not self.agentic:
+            raise ValueError('a trace is an agentic workload; set kind = "agentic", or remove trace')
+        return self
 
     @property
     def agentic(self) -> bool:
         return self.kind == "agentic"
 
+    def trace_files(self) -> list[Path]:
+        path = Path(self.trace)
+        if not path.is_dir():
+            return [path]
+        visible = (file for file in path.iterdir() if not file.name.startswith("."))
+        files = sorted(file for file in visible if file.suffix.lower() in (".json", ".jsonl"))
+        if not files:
+            raise BadInput(f"{path}: no .json or .jsonl file is in this folder")
+        return files
+
     def identity(self) -> str:
-        """The same for workloads that send the same requests."""
+        """The same for workloads that send the same requests. A trace counts by its content."""
+        if self.trace:
+            sums = [hashlib.sha256(read_bytes(f, limit_mb=TRACE_LIMIT_MB)).hexdigest() for f in self.trace_files()]
+            return digest(self.model_dump(exclude={"trace", "requests", "input_tokens", "turn_tokens"}), sums)
         unused = {"requests"} if self.agentic else {"conversations", "turns", "turn_tokens"}
-        return digest(self.model_dump(exclude=unused))
+        return digest(self.model_dump(exclude={"trace", "context_tokens", "think_seconds", *unused}))
