@@ -7,6 +7,7 @@ from contextlib import closing
 import pytest
 
 from servetune.engines import Answer, Installed, engine_named, engine_of_log, took_effect
+from servetune.engines.catalogue import catalogue
 from servetune.engines.readback import fetch
 from servetune.hosts import Command, LocalHost
 from support.engines import serving
@@ -33,6 +34,7 @@ def test_it_knows_its_build_and_flags(llama):
     assert int(installed.version.split()[0]) > 1000
     assert {"-ctk", "--cache-type-k", "--no-cache-prompt", "-nkvo"} <= installed.flags
     assert "--draft-max" not in installed.flags  # its help lists it, as removed
+    assert {word for lever in catalogue(ENGINE) for word in lever.args.split() if word[0] == "-"} <= installed.flags
 
 
 def test_each_alias_shares_a_line_of_help_with_its_long_name(llama):

@@ -4,12 +4,17 @@ We believe the engine and not the request, and what an engine does not tell us i
 """
 
 from servetune.engines.base import Answer, CacheCounters, Engine, Installed, Settings
+from servetune.engines.catalogue import Facts, levers, model_traits, too_many_devices
 from servetune.engines.custom import Custom
 from servetune.engines.effect import Effect, flag_changes, took_effect
+from servetune.engines.jit import JitHome, compiled_in_window, home_jit_caches
 from servetune.engines.llama_cpp import LlamaCpp
+from servetune.engines.profiler import profiled
+from servetune.engines.sglang import Sglang
+from servetune.engines.vllm import Vllm
 from servetune.errors import BadInput
 
-ENGINES: dict[str, Engine] = {engine.name: engine for engine in (LlamaCpp(), Custom())}
+ENGINES: dict[str, Engine] = {engine.name: engine for engine in (LlamaCpp(), Vllm(), Sglang(), Custom())}
 
 
 def engine_named(name: str) -> Engine:
@@ -29,10 +34,18 @@ __all__ = [
     "CacheCounters",
     "Effect",
     "Engine",
+    "Facts",
     "Installed",
+    "JitHome",
     "Settings",
+    "compiled_in_window",
     "engine_named",
     "engine_of_log",
     "flag_changes",
+    "home_jit_caches",
+    "levers",
+    "model_traits",
+    "profiled",
+    "too_many_devices",
     "took_effect",
 ]

@@ -25,6 +25,10 @@ class Installed(Record):
     flags: frozenset[str] | None = None
     """Every spelling that its help lists."""
 
+    def accepted(self, *flags: str) -> tuple[str, ...]:
+        """Those of the flags that the program is not known to refuse."""
+        return tuple(flag for flag in flags if self.flags is None or flag in self.flags)
+
 
 class Settings(Record):
     """What a server says that it runs with. Secrets are redacted."""
@@ -49,6 +53,8 @@ class JitCache:
     variable: str
     keyed_by_source: bool = True
     """False if a patched kernel would find the binary of the unpatched one there."""
+    follows: str | None = None
+    """The engine puts this cache under that variable's folder, unless it is set itself."""
 
 
 class Engine(Protocol):

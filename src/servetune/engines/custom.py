@@ -1,5 +1,7 @@
 """Any OpenAI-compatible server with /health. All that is known of it is its command line."""
 
+import math
+import re
 from collections.abc import Mapping, Sequence
 from itertools import pairwise
 
@@ -8,7 +10,12 @@ from servetune.engines.models import is_served, values_of
 from servetune.hosts.base import Command, Host
 from servetune.variants import Change, Dialect
 
-TORCH_CACHES = (JitCache("TRITON_CACHE_DIR"), JitCache("TORCHINDUCTOR_CACHE_DIR"), JitCache("AMD_COMGR_CACHE_DIR"))
+# aiter finds a built module by its name alone: Python extensions in one folder, templated kernels in the other.
+AMD_CACHES = (
+    JitCache("AMD_COMGR_CACHE_DIR"),
+    JitCache("AITER_JIT_DIR", keyed_by_source=False),
+    JitCache("AITER_ROOT_DIR", keyed_by_source=False),
+)
 
 
 class Custom(Engine):
@@ -20,7 +27,7 @@ class Custom(Engine):
     quiet_env: Mapping[str, str] = {"DO_NOT_TRACK": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     cache_off_flags: tuple[str, ...] = ()
     adjusted: frozenset[str] = frozenset()
-    jit_caches: tuple[JitCache, ...] = TORCH_CACHES
+    jit_caches: tuple[JitCache, ...] = (JitCache("TRITON_CACHE_DIR"), JitCache("TORCHINDUCTOR_CACHE_DIR"), *AMD_CACHES)
 
     def command(self, python: str) -> list[str]:
         return []
@@ -51,7 +58,14 @@ class Custom(Engine):
         return None
 
     def devices(self, args: Sequence[str]) -> int | None:
-        return None
+        return self.ranks_per_node(args, ["--tensor-parallel-size", "--pipeline-parallel-size"])
+
+    def ranks_per_node(self, args: Sequence[str], sizes: Sequence[str]) -> int | None:
+        """The product of these flags' values, shared out over `--nnodes`."""
+        nodes, *given = ((values_of(self.dialect, args, {name}) or [""])[-1] for name in ("--nnodes", *sizes))
+        if not any(given) or not all(re.fullmatch(r"([1-9]\d{0,5})?", value) for value in (nodes, *given)):
+            return None
+        return math.ceil(math.prod(int(value or 1) for value in given) / int(nodes or 1))
 
     def profiling(self, folder: str, installed: Installed) -> Change | None:
         return None

@@ -150,7 +150,8 @@ def _compared(asked: str, resolved: str | None) -> Answer:
         return Answer.YES if math.isclose(float(ours), float(theirs), rel_tol=1e-6) else Answer.NO
     # Only two unrelated plain words differ for sure: auto, 0, -1, 8k, paths, lists and families such as fp8 resolve.
     words = all(re.fullmatch(r"[a-z]\w*", word) for word in (ours, theirs))
-    related = ours in theirs or theirs in ours or {ours, theirs} & {"auto", "null", "true", "false"}
+    related = ours in theirs or theirs in ours or ours.partition("_")[0] == theirs.partition("_")[0]
+    related |= ours == "auto" or theirs in ("null", "true", "false") or ours in ("true", "false")
     return Answer.NO if words and not related else Answer.UNKNOWN
 
 

@@ -63,11 +63,13 @@ def flatten(data: Mapping[str, object], depth: int = _MAX_DEPTH) -> dict[str, st
 
 
 def redacted(values: Mapping[str, str], api_key: str | None) -> dict[str, str]:
+    """The values that are set, less their secrets."""
+
     def shown(name: str, value: str) -> str:
-        secret = _SECRET_NAME.search(name) and value not in ("null", "true", "false", "")
+        secret = _SECRET_NAME.search(name) and value not in ("true", "false", "")
         return REDACTED if secret or value == api_key else _URL_PASSWORD.sub(REDACTED, value)
 
-    return {name: shown(name, value) for name, value in values.items()}
+    return {name: shown(name, value) for name, value in values.items() if value != "null"}
 
 
 def boolean(value: str | None) -> bool | None:
