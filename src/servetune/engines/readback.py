@@ -24,7 +24,7 @@ def request(
     """A GET, or with a body a POST, that goes through no proxy. None unless it succeeds."""
     import httpx
 
-    headers = {"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
+    headers = {b"Authorization": f"Bearer {api_key}".encode()} if api_key else {}
     method = "GET" if body is None else "POST"
     try:
         # Servers are reached by plain HTTP on loopback, and loading certificates would cost more than the request.

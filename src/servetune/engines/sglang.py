@@ -11,13 +11,12 @@ from servetune.engines.reprs import logged_after
 from servetune.hosts.base import Command, Host
 from servetune.variants import Change, Dialect
 
-# `--tp`, `--pp` and `--dp` are abbreviations that argparse accepts, and that most scripts use.
+# `--tp` and `--dp` are abbreviations that argparse accepts, and that most scripts use.
 _ALIASES = {
     "--model": "--model-path",
     "--tensor-parallel-size": "--tp-size",
     "--tp": "--tp-size",
     "--pipeline-parallel-size": "--pp-size",
-    "--pp": "--pp-size",
     "--data-parallel-size": "--dp-size",
     "--dp": "--dp-size",
     "--expert-parallel-size": "--ep-size",
