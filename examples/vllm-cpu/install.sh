@@ -12,7 +12,7 @@ if [[ -n ${PIP_FIND_LINKS:-} ]]; then
   for place in $PIP_FIND_LINKS; do torch_source+=(--find-links "$place"); done
 fi
 
-[[ -x $venv/bin/python ]] || uv venv --python "${PYTHON:-3.11}" "$venv"
+[[ -x $venv/bin/python ]] || uv venv --python 3.11 "$venv"
 
 # vLLM needs none of these for text, and their builds do not import beside this torch.
 printf '%s\n' torchvision torchaudio torchcodec >"$venv/excluded.txt"

@@ -166,7 +166,7 @@ def _inferencex(script: Path, text: str, env: Mapping[str, str]) -> Path | None:
         return root
     if needs_library and "MAGPIE_RUN_PHASE" in text:
         raise BadInput(
-            f"{script}: it needs InferenceX's {_LIBRARY}; set INFERENCEX_PATH in [server.env] to a checkout on this machine"
+            f"{script}: it needs InferenceX's {_LIBRARY}; set INFERENCEX_PATH in [server.env] to a local checkout"
         )
     return None
 

@@ -26,7 +26,7 @@ class Layout(StrEnum):
 
 
 class Result(Record):
-    """A figure that the file lacks is None. So is a rate or a latency of 0, which is how Magpie writes a missing one."""
+    """A figure that the file lacks is None. So is a rate or a latency of 0: Magpie writes that for a missing one."""
 
     kind: Literal["result"] = "result"
     layout: Layout

@@ -1,4 +1,4 @@
-"""The settings that ruin an agentic replay, in each engine's spellings: a prefix cache forced off, and a context cap."""
+"""What ruins an agentic replay, in each engine's spellings: a prefix cache forced off, and a context cap."""
 
 import re
 
