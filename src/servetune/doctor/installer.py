@@ -115,7 +115,7 @@ def _mark(venv: str, mark: str) -> None:
     Path(venv, mark).touch()
 
 
-def _find_uv(ours: str) -> "str | None":
+def _find_uv(ours: str) -> str | None:
     import shutil
     from pathlib import Path
 

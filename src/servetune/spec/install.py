@@ -4,13 +4,13 @@ import re
 from typing import Annotated
 from urllib.parse import urlsplit
 
-from pydantic import field_validator
+from pydantic import Field, field_validator
 
 from servetune.spec.section import Lowercase, OneOrMany, Section, SpecPath
 
 
 class Install(Section):
-    packages: Annotated[list[str], OneOrMany] = []
+    packages: Annotated[list[str], OneOrMany] = Field(default=[])
     """What to install, such as ["vllm==0.35.0"]; torch comes with it. With none, nothing is installed."""
     backend: Annotated[str, Lowercase] = ""
     """torch's build, such as rocm7.0, cu128 or cpu. By default, the newest that the host's driver can run."""

@@ -21,7 +21,7 @@ VALUE = re.compile(r"(?:=|(?:\s|\\\n)+)(?!-[-a-z])(?:\$\(\([^()]*\)\)|\$\{[^{}]*
 
 KEY = re.compile(
     rf"""{_START}["']?(?:
-        (?:{_CACHE_OFF})["']?:[ \t]*(?!["']?(?:false|no|off)\b)
+        (?:{_CACHE_OFF})["']?:(?![ \t]*["']?(?:false|no|off)\b)
       | (?:{_CACHE_ON})["']?:[ \t]*["']?(?:false|no|off)\b
       | (?:{_CAP})["']?:[ \t]*(?=["']?[\d$])
     )""",

@@ -80,7 +80,7 @@ class _Script:
 
     def is_use(self, match: re.Match[str]) -> bool:
         """Whether the match sets anything. A comment, a pattern or a test does not."""
-        at = match.start()
+        at = match.start() + (match[0][0] in "\"'")
         if _WRAPPED.search(self.text, max(0, at - 24), at):
             return False
         for node in self.holders(at):

@@ -1,0 +1,79 @@
+"""The example's script and kernel on real vLLM: the one in $VLLM_PYTHON, or in the example's own venv."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import httpx
+import psutil
+import pytest
+
+from servetune.engines.scripts import prepare_script, server_command
+from servetune.hosts import LocalHost
+from servetune.text import tail
+from support import REPOSITORY
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+
+EXAMPLE = REPOSITORY / "examples" / "vllm-cpu"
+PYTHON = Path(os.environ.get("VLLM_PYTHON", EXAMPLE / ".venv/bin/python"))
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+NUMERICS = """
+import torch
+from vllm.ir.ops import add_norm, fused_add_rms_norm
+torch.manual_seed(0)
+for shape in [(1, 576), (37, 577), (2, 5, 64), (900, 4096)]:
+    x, residual, weight = (8 * torch.randn(size, dtype=torch.bfloat16) for size in (shape, shape, shape[-1]))
+    assert add_norm.supports(x, residual, weight, None)
+    # A variance over the whole width is the same sum, and takes the original's path.
+    fast, original = (fused_add_rms_norm(x, residual, weight, 1e-5, size) for size in (None, shape[-1]))
+    assert torch.equal(fast[1], original[1])
+    torch.testing.assert_close(fast[0], original[0], rtol=2**-6, atol=0)
+    assert (fast[0] != original[0]).float().mean() < 0.002
+for inputs in [(x.float(), residual, weight), (x[::2], residual[::2], weight), (x, residual, None), (x, x[0], weight)]:
+    assert not add_norm.supports(*inputs, None)
+    assert fused_add_rms_norm(*inputs, 1e-5)[0].isfinite().all()
+"""
+
+
+@pytest.fixture(scope="module")
+def source(tmp_path_factory):
+    """A copy of the vllm package that the example's agent has worked on."""
+    if not PYTHON.exists():
+        pytest.skip("run examples/vllm-cpu/install.sh examples/vllm-cpu/.venv, or set VLLM_PYTHON")
+    folder = tmp_path_factory.mktemp("source")
+    subprocess.run(["cp", "-a", next(PYTHON.parents[1].glob("lib/*/site-packages/vllm")), folder], check=True)
+    (folder / "handoff.md").write_text("- Types and shapes: [4, 960], [4, 960], [960]\n")
+    (folder / "handoff.json").write_text(json.dumps({"case": "case.json", "attempt": 1, "target": None}))
+    subprocess.run([sys.executable, EXAMPLE / "agent.py", "handoff.md"], cwd=folder, check=True)
+    return folder
+
+
+def test_the_kernel_matches_the_original_and_leaves_other_inputs_to_it(source):
+    env = os.environ | {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1"}
+    subprocess.run([PYTHON, "-c", NUMERICS], cwd=source, env=env, check=True)
+    assert json.loads((source / "case.json").read_text())["args"][2]["shape"] == [960]
+
+
+def test_row_24_the_patched_script_serves_cached_tokens_through_the_kernel(source, tmp_path):
+    prepared = prepare_script(EXAMPLE / "serve.sh", tmp_path / "copy", engine="vllm", agentic=True)
+    request = {"model": MODEL, "prompt": "Rome is in Italy. " * 60 + "\n\nThe capital of France is", "max_tokens": 4}
+    with closing(LocalHost()) as host:
+        port, env = host.free_port(), {"PYTHON": str(PYTHON)}
+        launch = server_command(prepared, host, tmp_path, port=port, model=MODEL, env=env, source=str(source))
+        server, replies = host.start(launch.command, tmp_path / "server.log"), []
+        while len(replies) < 2:
+            assert server.alive(), tail(tmp_path / "server.log", 40)
+            time.sleep(1)
+            with suppress(httpx.ConnectError):
+                url = f"http://127.0.0.1:{port}/v1/completions"
+                replies.append(httpx.post(url, json=request | {"temperature": 0}, timeout=300).json())
+        workers = psutil.Process().children(recursive=True)
+        assert any("add_norm.so" in mapped.path for worker in workers for mapped in worker.memory_maps())
+    assert all("Paris" in reply["choices"][0]["text"] for reply in replies)
+    assert replies[1]["usage"]["prompt_tokens_details"]["cached_tokens"] >= 256
+    assert "max_seq_len=8192" in (tmp_path / "server.log").read_text()
