@@ -38,7 +38,8 @@ need MODEL TP MAGPIE_SERVER_PID_FILE
 for word in "--mem-fraction-static=0.8" "--disable-radix-cache"; do
   [[ $EXTRA_SGLANG_ARGS == *${{word%%=*}}* ]] || ADDED="$ADDED $word"
 done
-setsid {sys.executable} utils/engine.py --context-length ${{MAX_MODEL_LEN:-4096}} $ADDED $EXTRA_SGLANG_ARGS > $SERVER_LOG &
+setsid {sys.executable} utils/engine.py --context-length ${{MAX_MODEL_LEN:-4096}} \\
+  $ADDED $EXTRA_SGLANG_ARGS > $SERVER_LOG &
 until [[ -s $SERVER_LOG ]]; do sleep 0.02; done
 echo $! > "$MAGPIE_SERVER_PID_FILE"
 """
@@ -172,6 +173,21 @@ def test_row_24_magpies_server_phase_detaches_and_its_client_phase_gives_a_resul
     process.stop()
     assert not process.alive()
     assert contents(tmp_path / "InferenceX") == before
+
+
+def test_a_sourced_file_of_any_name_is_patched_and_a_log_folder_is_there(host, tmp_path):
+    files = {
+        "go": ". ./flags.conf\necho $FLAGS $(cat more.txt) >logs/new.log && cat logs/new.log\n",
+        "flags.conf": 'FLAGS="--api-key hunter2 --disable-radix-cache"\n',
+        "more.txt": "--context-length 9\n",
+        "logs/old.log": "",
+    }
+    prepared = prepare_script(write(tmp_path / "mine", files), tmp_path / "copy", engine="sglang", agentic=True)
+    launch = server_command(prepared, host, tmp_path / "1", port=1, model="m")
+    assert host.run(launch.command, 60).output.strip() == "--api-key hunter2 --context-length 9"
+    assert [found.file for found in prepared.unrecognised] == ["more.txt"]
+    assert "hunter2" not in prepared.model_dump_json()
+    assert not (tmp_path / "mine/logs/new.log").exists()
 
 
 def test_a_wrapper_reaches_the_patched_copy_through_inferencex_path(host, tmp_path):

@@ -37,7 +37,7 @@ FORMS = {
     "in single quotes": "S='--a @ --z'\neval serve $S",
     "a default": "serve --a ${GIVEN:-@} --z",
     "a quoted default": 'S="${GIVEN:---a @}"\nserve $S --z',
-    "a word of a for list": 'S=\nfor w in "--a" "@"; do\n  grep -q -- "${w%%=*}" <<<"" || S="$S $w"\ndone\nserve $S --z',
+    "in a for list": 'S=\nfor w in "--a" "@"; do\n  grep -q -- "${w%%=*}" <<<"" || S="$S $w"\ndone\nserve $S --z',
     "in a case arm": "case x in\n  x) serve --a @ --z ;;\nesac",
     "in a substitution": 'serve $(echo "--a @") --z',
     "in an inner shell": "export LEN\nbash -c 'serve --a @ --z'",

@@ -79,11 +79,12 @@ def test_a_result_is_read_as_people_save_it(tmp_path, encoding):
     [
         (RUN + RUN[:40], "line 4: the file is cut off"),
         ("Throughput: 5\nLatency: 3\n", "line 1: this is not JSON"),
+        (RUN.replace("}", ",}"), "line 2: this is not JSON"),
         ('{"traceEvents": []}', "no benchmark result"),
         ("", "no benchmark result"),
         ("[" * 100_000, "nesting"),
     ],
-    ids=range(5),
+    ids=range(6),
 )
 def test_what_is_no_result_is_bad_input(tmp_path, text, message):
     (path := tmp_path / "r.json").write_text(text)

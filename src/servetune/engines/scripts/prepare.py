@@ -24,6 +24,8 @@ EXTRA_ARGS = {
     "custom": "EXTRA_ARGS",
 }
 _LIBRARY = "benchmark_lib.sh"
+_SOURCED = re.compile(r"""^\s*(?:source|\.) (?!<).*?([\w.+-]+)["']?[ \t]*(?:$|[|&;#])""", re.MULTILINE)
+_SECRET = re.compile(r"""((?:api[-_]key|[-_]token|secret|password)[= ]["']?)[^\s"'$]+""", re.IGNORECASE)
 
 
 class Contract(StrEnum):
@@ -70,26 +72,23 @@ def prepare_script(
     text = read_text(script, limit_mb=LIMIT_MB, errors="surrogateescape")
     if not text.strip() or "\0" in text:
         raise BadInput(f"{script}: this is not a script; to start a program, name it in server.command")
-    siblings = Siblings(folder)
     inferencex = _inferencex(script, text, {**os.environ, **(env or {})})
-    runs = script
-    if inferencex and _LIBRARY in text and not script.is_relative_to(inferencex):
-        # Magpie lays its scripts over InferenceX's before every run, and starts them there.
-        runs = inferencex / "benchmarks" / script.name
-        siblings.overlay[runs.parent] = script.parent
+    runs, siblings = _gather(script, text, folder, inferencex)
     cwd = inferencex if inferencex and runs.is_relative_to(inferencex) else runs.parent
-    siblings.collect(runs, script, [runs.parent, *([inferencex, inferencex / "benchmarks"] if inferencex else [])])
-
-    top = Path(os.path.commonpath([cwd, inferencex or cwd, *(p.parent for p in siblings.copies | siblings.links)]))
+    named = [*siblings.copies, *siblings.links, *siblings.subfolders]
+    top = Path(os.path.commonpath([cwd, inferencex or cwd, *(path.parent for path in named)]))
     interpreter = _interpreter(script, text)
+    sourced = _SOURCED.findall(text)
     files = {
-        str(path.relative_to(top)): _File(source, path == runs and interpreter[-1].endswith("sh"))
+        str(path.relative_to(top)): _File(source, interpreter == ["bash"] if path == runs else path.name in sourced)
         for path, source in sorted(siblings.copies.items())
     }
     contract = _contract(script, text, files)
     unrecognised = [found for name, file in files.items() if agentic for found in file.patch(name, engine)]
     links = {str(path.relative_to(top)): source for path, source in sorted(siblings.links.items())}
-    identity = digest({name: hashlib.sha256(file.data()).hexdigest() for name, file in files.items()}, list(links))
+    subfolders = sorted(path.relative_to(top) for path in siblings.subfolders)
+    hashes = {name: hashlib.sha256(file.data()).hexdigest() for name, file in files.items()}
+    identity = digest(hashes, list(links), subfolders)
     prepared = PreparedScript(
         root=folder / identity,
         script=str(runs.relative_to(top)),
@@ -105,34 +104,47 @@ def prepare_script(
         unrecognised=unrecognised,
         linked=list(links),
     )
-    _write(prepared.root, files, links)
+    _write(prepared.root, files, links, subfolders)
     return prepared
 
 
+def _gather(script: Path, text: str, folder: Path, inferencex: Path | None) -> tuple[Path, Siblings]:
+    """Where the script runs from, and what it needs there."""
+    runs, siblings = script, Siblings(folder)
+    if inferencex and _LIBRARY in text and not script.is_relative_to(inferencex):
+        # Magpie lays its scripts over InferenceX's before every run, and starts them there.
+        runs = inferencex / "benchmarks" / script.name
+        siblings.overlay[runs.parent] = script.parent
+    siblings.collect(runs, script, [runs.parent, *([inferencex, inferencex / "benchmarks"] if inferencex else [])])
+    return runs, siblings
+
+
 class _File:
-    """One file of the copy. Shell and YAML are held as text, since bash runs neither a BOM nor CRLF."""
+    """One file of the copy. Shell is saved again as plain UTF-8, since bash runs neither a BOM nor CRLF."""
 
     def __init__(self, source: Path, runs_in_a_shell: bool) -> None:
         self.source = source
         self.shell = runs_in_a_shell or is_shell(source)
-        self.is_text = self.shell or source.suffix.lower() in (*YAML, ".py", ".json")
-        self.original = read_text(source, limit_mb=LIMIT_MB, errors="surrogateescape") if self.is_text else ""
-        self.text = self.original
+        self.yaml = source.suffix.lower() in YAML
+        self.original = self.text = (
+            read_text(source, limit_mb=LIMIT_MB, errors="surrogateescape")
+            if self.shell or self.yaml
+            else read_bytes(source, limit_mb=LIMIT_MB).decode(errors="surrogateescape")
+        )
 
     def patch(self, name: str, engine: str) -> list[Unrecognised]:
+        left: list[int] = []
         if self.shell:
             self.text, left = patch_shell(self.original, engine)
-        elif self.source.suffix.lower() in YAML:
+        elif self.yaml:
             self.text, left = patch_yaml(self.original)
-        else:
+        elif self.source.suffix != ".md" and "\0" not in self.text:
             left = sorted({self.text.count("\n", 0, at) + 1 for at in mentions(self.text)})
         lines = self.original.split("\n")
         return [Unrecognised(file=name, line=line, text=_shown(lines[line - 1].strip()[:200])) for line in left]
 
     def data(self) -> bytes:
-        return (
-            self.text.encode(errors="surrogateescape") if self.is_text else read_bytes(self.source, limit_mb=LIMIT_MB)
-        )
+        return self.text.encode(errors="surrogateescape")
 
     def diff(self, name: str) -> str:
         before, after = (text.removesuffix("\n").split("\n") for text in (self.original, self.text))
@@ -142,7 +154,8 @@ class _File:
 
 
 def _shown(text: str) -> str:
-    return printable(text.encode(errors="replace").decode())
+    """As it may be published: an edited line can hold a key."""
+    return _SECRET.sub(r"\1***", printable(text.encode(errors="replace").decode()))
 
 
 def _interpreter(script: Path, text: str) -> list[str]:
@@ -182,17 +195,19 @@ def _contract(script: Path, text: str, files: Mapping[str, _File]) -> Contract:
     return Contract.FOREGROUND
 
 
-def _write(root: Path, files: Mapping[str, _File], links: Mapping[str, Path]) -> None:
+def _write(root: Path, files: Mapping[str, _File], links: Mapping[str, Path], subfolders: list[Path]) -> None:
     """All or nothing, so a copy that exists is whole. A launch may be using it, so it stays as it is."""
     if root.exists():
         return
     root.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=root.parent) as scratch:
         staged = Path(scratch, "copy")
+        for subfolder in subfolders:
+            (staged / subfolder).mkdir(parents=True, exist_ok=True)
         for name, file in files.items():
             (staged / name).parent.mkdir(parents=True, exist_ok=True)
             (staged / name).write_bytes(file.data())
-            (staged / name).chmod(0o755 if file.shell else file.source.stat().st_mode & 0o777 | 0o200)
+            (staged / name).chmod(file.source.stat().st_mode & 0o777 | (0o700 if file.shell else 0o600))
         for name, source in links.items():
             if not (staged / name).exists():
                 (staged / name).parent.mkdir(parents=True, exist_ok=True)

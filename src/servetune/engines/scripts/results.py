@@ -127,9 +127,11 @@ def _documents(path: Path) -> list[object]:
             document, at = decoder.raw_decode(text, next_one.start())
             runs += document if isinstance(document, list) else [document]
     except json.JSONDecodeError as error:
-        cut = error.msg.startswith("Unterminated") or "\n" not in text[error.pos :].rstrip()
-        problem = "the file is cut off" if cut else f"this is not JSON ({error.msg})"
-        raise BadInput(f"{path}: line {error.lineno}: {problem}; copy it again once the benchmark has ended") from error
+        if error.msg.startswith("Unterminated") or (at < error.pos and not re.search(r"[\n}\]]", text[error.pos :])):
+            problem = "the file is cut off; copy it again once the benchmark has ended"
+        else:
+            problem = f"this is not JSON ({error.msg}); give the file as the benchmark wrote it"
+        raise BadInput(f"{path}: line {error.lineno}: {problem}") from error
     except (RecursionError, ValueError) as error:
         raise BadInput(f"{path}: its nesting or its numbers are far beyond those of a benchmark result") from error
     return runs

@@ -78,6 +78,11 @@ class _Script:
     def nearest(self, at: int, *types: str) -> Node | None:
         return next((node for node in self.holders(at) if node.type in types), None)
 
+    def is_parsed(self, at: int) -> bool:
+        """Whether the statement here was understood. The grammar gives up on some valid shell elsewhere in a file."""
+        statement = self.nearest(at, "ERROR", *_HOLD_WORDS)
+        return statement is not None and not statement.has_error
+
     def is_use(self, match: re.Match[str]) -> bool:
         """Whether the match sets anything. A comment, a pattern or a test does not."""
         at = match.start() + (match[0][0] in "\"'")
@@ -110,7 +115,7 @@ class _Script:
         return re.search(server, before, re.IGNORECASE) is not None
 
     def flag_edits(self, flag: re.Match[str]) -> list[_Insert]:
-        if self.nearest(flag.start(), "ERROR"):
+        if not self.is_parsed(flag.start()):
             return []
         value = VALUE.match(self.text, flag.end()) if flag["cap"] else None
         word = next((node for node in self.holders(flag.start()) if _is_word(node)), None)
@@ -167,7 +172,7 @@ class _Script:
     def key_edits(self, key: re.Match[str]) -> list[_Insert]:
         """Turns a line of YAML into a comment."""
         holder = self.nearest(key.start(), "raw_string", "string", "heredoc_body")
-        if not holder or self.nearest(key.start(), "ERROR"):
+        if not holder or not self.is_parsed(key.start()):
             return []
         in_heredoc = holder.type == "heredoc_body"
         inside = holder.start_byte + (not in_heredoc)

@@ -31,6 +31,8 @@ class Siblings:
     """For a folder, another whose files are laid over its own."""
     copies: dict[Path, Path] = field(default_factory=dict)
     links: dict[Path, Path] = field(default_factory=dict)
+    subfolders: set[Path] = field(default_factory=set)
+    """Made even if empty: a script may write its log into one."""
 
     def collect(self, script: Path, source: Path, folders: list[Path]) -> None:
         """Adds a script, and all that it names in these folders, its own, and those that it reaches by `..`."""
@@ -73,6 +75,7 @@ class Siblings:
         if fixed or len(inside) > MOST_IN_A_FOLDER or sum(f.stat().st_size for f in files) > LIMIT_MB * MEGABYTE:
             self.links[path] = source
             return
+        self.subfolders |= {path, *(path / entry.relative_to(source) for entry in inside if entry.is_dir())}
         for file in sorted(files):
             self._add(path / file.relative_to(source), file, folders)
 
@@ -96,7 +99,7 @@ class _Names:
 def is_shell(path: Path) -> bool:
     with path.open("rb") as file:
         first = file.readline(200)
-    return path.suffix.lower() in SHELL or re.match(rb"(\xef\xbb\xbf)?#!.*\b(ba|da)?sh\b", first) is not None
+    return path.name.lower().endswith(SHELL) or re.match(rb"(\xef\xbb\xbf)?#!.*\b(ba|da)?sh\b", first) is not None
 
 
 def _left_by_a_run(name: str) -> bool:
