@@ -185,14 +185,13 @@ def _inferencex(script: Path, text: str, env: Mapping[str, str]) -> Path | None:
 
 
 def _contract(script: Path, text: str, files: Mapping[str, _File]) -> Contract:
-    if any(file.shell and "MAGPIE_SERVER_PID_FILE" in file.text for file in files.values()):
-        return Contract.MAGPIE
-    if re.search(r"(?m)^\s*(run_benchmark_serving|run_agentic_replay\w*)\b", text):
+    if "MAGPIE_RUN_PHASE" not in text and re.search(r"(?m)^\s*(run_benchmark_serving|run_agentic_replay\w*)\b", text):
         raise BadInput(
             f"{script}: this recipe runs its own benchmark and has no server phase; "
             "use one of Magpie's generic scripts, or a copy that ends in `wait` once the server is started"
         )
-    return Contract.FOREGROUND
+    detaches = any(file.shell and "MAGPIE_SERVER_PID_FILE" in file.text for file in files.values())
+    return Contract.MAGPIE if detaches else Contract.FOREGROUND
 
 
 def _write(root: Path, files: Mapping[str, _File], links: Mapping[str, Path], subfolders: list[Path]) -> None:
