@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from servetune.records import Record
 
+GAPS_PER_READER = 3
+
 
 class Reader(StrEnum):
     HOT_KERNELS = "hot_kernels"

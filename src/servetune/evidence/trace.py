@@ -1,0 +1,151 @@
+"""What a profiler trace says of each step class: hot kernels, foldable launches and graph coverage."""
+
+import json
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from servetune.errors import BadInput
+from servetune.evidence import kineto
+from servetune.evidence.files import head
+from servetune.evidence.records import Foldable, Gap, Kernel, StepClass, Target
+from servetune.evidence.steps import Label
+from servetune.evidence.tally import Tallies, Tally, Usage, add_trace
+from servetune.evidence.trace_gaps import COLLECTIVE, targets_of, trace_gaps
+from servetune.records import Record
+
+HOT_LISTED = 10
+FOLDABLE_US = 6
+FOLDABLE_PER_STEP = 8
+STEADY_NEIGHBOUR = 0.9
+_TRACE = re.compile(r'^\s*(\{.*?"(traceEvents|deviceProperties|schemaVersion)"\s*:|\[\s*\{[^\[]*?"ph"\s*:)', re.DOTALL)
+
+
+class TraceReport(Record):
+    kind: Literal["trace"] = "trace"
+    files: int
+    classes: tuple[StepClass, ...]
+    """The one with the most time first."""
+    targets: tuple[Target, ...]
+    gaps: tuple[Gap, ...]
+    notes: tuple[str, ...]
+
+
+def is_trace(text: str) -> bool:
+    return bool(_TRACE.search(text))
+
+
+def trace_files(folder: Path) -> list[Path]:
+    """A capture's ranks. vLLM's front end writes a trace too, and SGLang a merged copy of the ranks."""
+    files = [
+        path
+        for path in sorted(folder.rglob("*"))
+        if path.name.lower().endswith((".json", ".gz")) and not path.name.startswith(".") and path.is_file()
+        if "async_llm" not in path.name and _may_be_trace(path)
+    ]
+    return [path for path in files if not path.name.startswith("merged-")] or files
+
+
+def _may_be_trace(path: Path) -> bool:
+    try:
+        text = head(path)
+    except BadInput:
+        return True  # Reading it in full reports the cause.
+    return is_trace(text)
+
+
+def read_trace(path: Path) -> TraceReport:
+    """A file, or a folder of ranks summed. Raises BadInput only if no file can be read."""
+    files = trace_files(path) if path.is_dir() else [path]
+    if not files:
+        raise BadInput(f"{path}: holds no profiler trace (*.json or *.json.gz)")
+    tallies: Tallies = defaultdict(Tally)
+    unreadable = []
+    for file in files:
+        try:
+            add_trace(kineto.load(file), tallies)
+        except BadInput as error:
+            unreadable.append(str(error))
+    if len(unreadable) == len(files):
+        raise BadInput(unreadable[0])
+    classes = sorted((_step_class(*item) for item in tallies.items()), key=lambda found: -found.time_us)
+    notes = [f"Left out: {cause}" for cause in unreadable]
+    if not classes:
+        notes.append(
+            "No kernel could be placed in an annotated step, so nothing is ranked: a ranking of the whole trace "
+            "would only show its largest phase. Profile the host too, with vLLM or SGLang 0.5.11 or later."
+        )
+    return TraceReport(
+        files=len(files) - len(unreadable),
+        classes=tuple(classes),
+        targets=targets_of(classes),
+        gaps=trace_gaps(classes),
+        notes=tuple(notes),
+    )
+
+
+def _step_class(label: Label, tally: Tally) -> StepClass:
+    time_ns = sum(usage.time_ns for usage in tally.kernels.values())
+    ranked = sorted(tally.kernels.items(), key=lambda item: -item[1].time_ns)
+    known = tally.launches_known and not tally.on_cpu
+    eager_share = 1 - tally.graphed_ns / time_ns if known and time_ns else None
+    return StepClass(
+        name=label[0],
+        phase=label[1],
+        steps=tally.steps,
+        kernels=sum(usage.calls for usage in tally.kernels.values()),
+        time_us=time_ns / 1000,
+        graphed_kernels=tally.graphed if known else None,
+        eager_share=eager_share,
+        eager=None if eager_share is None else eager_share >= 0.5,
+        hot=tuple(_kernel(name, usage, tally.steps, time_ns) for name, usage in ranked[:HOT_LISTED]),
+        foldable=_chains(tally, time_ns) if tally.on_cpu else _small_launches(ranked, tally.steps, time_ns),
+    )
+
+
+def _kernel(name: str, usage: Usage, steps: int, class_ns: int) -> Kernel:
+    return Kernel(
+        name=name,
+        share=usage.time_ns / max(class_ns, 1),
+        per_step=usage.calls / steps,
+        mean_us=usage.time_ns / usage.calls / 1000,
+        operator=_commonest(usage.operators),
+        source=_commonest(usage.sources),
+        inputs=tuple(dict.fromkeys(text for raw, _ in usage.inputs.most_common(3) if (text := _tensors(*raw)))),
+    )
+
+
+def _small_launches(ranked: Sequence[tuple[str, Usage]], steps: int, class_ns: int) -> tuple[Foldable, ...]:
+    return tuple(
+        Foldable(
+            **dict(_kernel(name, usage, steps, class_ns)),
+            follows=_commonest(usage.follows, at_least=STEADY_NEIGHBOUR * usage.calls),
+            precedes=_commonest(usage.precedes, at_least=STEADY_NEIGHBOUR * usage.calls),
+        )
+        for name, usage in ranked
+        if usage.time_ns <= FOLDABLE_US * 1000 * usage.calls and usage.calls >= FOLDABLE_PER_STEP * steps
+        if not COLLECTIVE.search(name)
+    )
+
+
+def _chains(tally: Tally, class_ns: int) -> tuple[Foldable, ...]:
+    found = []
+    for (function, chain), usage in sorted(tally.chains.items(), key=lambda item: -item[1].time_ns):
+        if usage.calls * len(chain) >= FOLDABLE_PER_STEP * tally.steps:
+            name = re.sub(r"\(\d+\): ", ": ", function) if function else " > ".join(chain)
+            kernel = _kernel(name, usage, tally.steps, class_ns)
+            found.append(Foldable(**dict(kernel) | {"source": function}, chain=chain))
+    return tuple(found[:HOT_LISTED])
+
+
+def _commonest(counts: Counter[str], at_least: float = 0) -> str | None:
+    return next((name for name, count in counts.most_common(1) if count >= at_least), None)
+
+
+def _tensors(raw_types: bytes, raw_shapes: bytes) -> str:
+    types, shapes = (json.loads(raw or b"[]") for raw in (raw_types, raw_shapes))
+    if not isinstance(types, list) or not isinstance(shapes, list):
+        return ""
+    return ", ".join(f"{kind}{shape}".removeprefix("c10::") for kind, shape in zip(types, shapes, strict=False) if shape)
