@@ -88,6 +88,7 @@ RULES = (*CAUSES, *CONSEQUENCES, TRACEBACK, LATE_COMPILE, UNTUNED, ADJUSTED)
 # Lines that quote settings or source code, which may hold any word, and keys too.
 _QUOTING = re.compile(r"server_args=|non-default args:|with config: |^\s+raise |^\s+except ")
 _PREFIX = re.compile(r"^(?:\(\S+ pid=\d+\) ?|\[rank\d+\]: ?|[A-Z]+ [\d-]+ [\d:]+ \[\S+\] ?|\[\d{4}-[^]]{1,60}\] ?)+")
+_LOGGED = re.compile(r"\d\d:\d\d:\d\d|\b(?:INFO|WARN(?:ING)?|ERROR|DEBUG)\b|[Ee]rror:|[Ll]istening on")
 _EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|Interrupt|Exit)\b")
 _SECRET = re.compile(r"(?i)((?:api[_-]?key|hf_token|password|bearer)['\"]?[=: ]+['\"\[]*)[^\s'\",]+")
 
@@ -160,3 +161,8 @@ def log_gaps(findings: Sequence[Finding]) -> tuple[Gap, ...]:
         if rule.remedy and (finding := detected.get(rule.name))
     ]
     return tuple(gaps[:GAPS_PER_READER])
+
+
+def is_log(text: str, findings: Sequence[Finding]) -> bool:
+    """For text that no known engine wrote."""
+    return any(finding.state is State.DETECTED for finding in findings) or bool(_LOGGED.search(text))

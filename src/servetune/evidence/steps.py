@@ -9,8 +9,12 @@ from servetune.evidence.kineto import THREAD_SHIFT, Ints, Spans, Trace, pick
 from servetune.evidence.records import Phase
 
 Label = tuple[str, Phase]
-_SGLANG = re.compile(r"^step\[(?!IDLE)(?P<mode>\w+)|^(?P<plain>draft|draft_extend)$")
-_VLLM = re.compile(r"^execute_(?:\d+_)?context_(\d+)\((?:sq)?(\d+).*?\)_generation_(\d+)\((?:sq)?(\d+)")
+# Neither matches a step that serves no request.
+_SGLANG = re.compile(r"^step\[(?!IDLE)\w|^draft(_extend)?$")
+_VLLM = re.compile(
+    r"^execute_(?:\d+_)?(?!context_0\(.*_generation_0\()"
+    r"context_(\d+)\((?:sq)?(\d+).*?\)_generation_(\d+)\((?:sq)?(\d+)"
+)
 _PREFILL_MODES = ("EXTEND", "SPLIT_PREFILL", "DLLM_EXTEND")
 
 

@@ -15,7 +15,7 @@ SMALL_OPERATOR_US = 100
 SHORTEST_CHAIN = 3
 _GRAPH_LAUNCH = re.compile("GraphLaunch")
 _ATEN = re.compile("^aten::")
-_OWN_FRAME = re.compile(r"^(?!(.*/)?(torch|triton)/).*\.py\(\d+\): ")
+_OWN_FRAME = re.compile(r"^(?!(.*/)?(torch|triton)/).*\.py\(\d+\): (?!__torch_)")
 
 
 @dataclass
@@ -130,8 +130,8 @@ def _add_operators(trace: Trace, frames: Spans, tallies: Tallies) -> None:
 def _add_chains(tally: Tally, trace: Trace, calls: Spans, aten: NDArray[np.bool_], place: Ints, source: Ints) -> None:
     """A chain is a run of small ATen operators in one place: one step, one call of a function, one parent."""
     _, site = np.unique(calls.name << 32 | source + 1, return_inverse=True)
-    # By the mean for its site, so that one slow call does not split a chain.
-    small = aten & ((np.bincount(site, calls.length) / np.bincount(site))[site] <= SMALL_OPERATOR_US * 1000)
+    # Judged by most of the calls at its site, so that one slow call does not split a chain.
+    small = aten & (np.bincount(site, calls.length <= SMALL_OPERATOR_US * 1000) > np.bincount(site) / 2)[site]
     joined = small[1:] & small[:-1] & ~np.diff(place).any(axis=0)
     edges = np.flatnonzero(np.concatenate([[True], ~joined, [True]]))
     long = np.diff(edges) >= SHORTEST_CHAIN
