@@ -17,7 +17,9 @@ import tempfile
 from itertools import count
 from pathlib import Path
 
-KERNELS = [(f"void at::native::kernel_{n}<{'c10::BFloat16, std::array<char*, 3ul>, ' * (n % 5)}>", n) for n in range(16)]
+KERNELS = [
+    (f"void at::native::kernel_{n}<{'c10::BFloat16, std::array<char*, 3ul>, ' * (n % 5)}>", n) for n in range(16)
+]
 OPERATORS = ["to", "add", "pow", "mean", "rsqrt", "mul", "view", "mm"]
 READERS = {
     "json.load": "import gzip, json\nread = lambda p: json.load((gzip.open if p.suffix == '.gz' else open)(p, 'rt'))",
@@ -50,7 +52,9 @@ def step(kind, number, ids, chance):
         name, size = KERNELS[index % len(KERNELS)]
         if kind == "eager":
             for depth in range(6):
-                frame = f"vllm/layers/layer_{size}.py({depth}): forward" if depth < 4 else f"torch/_ops.py({depth}): call"
+                frame = (
+                    f"vllm/layers/layer_{size}.py({depth}): forward" if depth < 4 else f"torch/_ops.py({depth}): call"
+                )
                 args = {"Python parent id": launch, "Python id": next(ids), "Ev Idx": next(ids)}
                 yield span("python_function", frame, now + depth, 55 - 2 * depth, args)
             launch = next(ids)

@@ -46,7 +46,7 @@ def test_a_real_engine_death_is_a_consequence_of_its_timeout():
     assert (report.engine, report.prefix_cache) == ("vllm", False)
     found = detected(report.findings)
     assert set(found) == {"engine.timeout", "engine.dead", "server.traceback", "engine.adjusted_settings"}
-    assert "after engine.timeout, so it is a consequence" in found["engine.dead"].reading
+    assert "a consequence of engine.timeout" in found["engine.dead"].reading
     assert "TimeoutError: RPC call to sample_tokens timed out." in found["server.traceback"].lines
 
 
@@ -55,8 +55,8 @@ def test_a_real_engine_death_is_a_consequence_of_its_timeout():
     [
         ([QUEUE], "device.queue_exception", "device-side assert"),
         ([QUEUE, FAULT], "device.queue_exception", "bad address"),
-        ([FAULT, TIMEOUT], "collective.timeout", "after device.memory_fault, so it is a consequence"),
-        ([QUEUE, TIMEOUT], "collective.timeout", "after device.queue_exception, so it is a consequence"),
+        ([FAULT, TIMEOUT], "collective.timeout", "a consequence of device.memory_fault"),
+        ([QUEUE, TIMEOUT], "collective.timeout", "a consequence of device.queue_exception"),
         ([TIMEOUT, FAULT], "collective.timeout", "no earlier fault"),
         (["HW Exception by GPU node-1 (Agent handle: 0x1) reason :GPU Hang"], "device.hang", "never finished"),
         (["torch.OutOfMemoryError: HIP out of memory."], "server.out_of_memory", "did not fit"),

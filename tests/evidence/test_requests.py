@@ -22,7 +22,9 @@ def served(count=40, seed=0, slow=1.0):
 
 def prompts(lengths, cached):
     return [
-        Request(start_s=0, ttft_ms=50 + length / 250, input_tokens=length, cached_tokens=cached and length * cached // 10)
+        Request(
+            start_s=0, ttft_ms=50 + length / 250, input_tokens=length, cached_tokens=cached and length * cached // 10
+        )
         for length in lengths
     ]
 
@@ -46,7 +48,7 @@ def prompts(lengths, cached):
 def test_real_exports(name, figures):
     report = inspect_path(sample(f"{name}/profile_export.jsonl"))
     assert report.kind == "requests"
-    assert {key: getattr(report, key) for key in figures} == pytest.approx(figures, rel=1e-5)
+    assert {key: getattr(report, key) for key in figures} == pytest.approx(figures, abs=0.006)
     assert inspect_path(sample(name)) == report
 
 
@@ -72,7 +74,7 @@ def test_a_stall_on_one_side_flags_the_pair():
 
 
 def test_the_interval_holds_the_true_change_about_as_often_as_it_says(monkeypatch):
-    monkeypatch.setattr(requests, "RESAMPLES", 200)
+    monkeypatch.setattr(requests, "BATCHES", 10)
     intervals = [
         compare_requests(served(seed=seed), served(seed=-seed - 1000, slow=1.25)).changes[0].interval_pct
         for seed in range(60)

@@ -158,7 +158,10 @@ def cpu_events(stacks):
             events.append(span("python_function", "vllm/norm.py(43): rms_norm", at + 1, 5900))
             events.append(span("python_function", "torch/_tensor.py(9): wrapped", at + 19, 13))
         events += [span("cpu_op", "aten::to", at + 2, 10, shapes), span("cpu_op", "aten::copy_", at + 3, 8)]
-        events += [span("cpu_op", "aten::pow", at + 20, 10), span("cpu_op", "aten::mul", at + 40, 10 if layer else 5000)]
+        events += [
+            span("cpu_op", "aten::pow", at + 20, 10),
+            span("cpu_op", "aten::mul", at + 40, 10 if layer else 5000),
+        ]
         events += [span("cpu_op", "aten::linear", at + 6000, 2100), span("cpu_op", "aten::mm", at + 6050, 2000)]
     return events
 

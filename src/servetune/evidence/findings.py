@@ -140,8 +140,9 @@ def _reading(rule: Rule, hits: Mapping[Rule, Sequence[int]]) -> str:
     if rule in CONSEQUENCES:
         before = (*CAUSES, *CONSEQUENCES[: CONSEQUENCES.index(rule)])
         for cause in before:
-            if hits[cause] and hits[cause][0] < hits[rule][0]:
-                return f"It comes after {cause.name}, so it is a consequence and not the cause."
+            # An engine announces its death before it prints the traceback that holds the cause.
+            if hits[cause] and (rule is ENGINE_DEAD or hits[cause][0] < hits[rule][0]):
+                return f"This is a consequence of {cause.name}, and not the cause."
     return rule.reading
 
 

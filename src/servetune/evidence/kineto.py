@@ -145,9 +145,10 @@ def _batches(path: Path) -> Iterator[list[_Event]]:
     except msgspec.DecodeError as error:
         # The position that msgspec gives is within a block, and would mislead.
         cause = re.sub(r" \(byte \d+\)|\[\d+\]", "", str(error))
-        if "truncated" in cause and len(text) > EVENT_LIMIT_MB * MEGABYTE:
+        stuck = len(text) > EVENT_LIMIT_MB * MEGABYTE
+        if "truncated" in cause and stuck:
             raise BadInput(f"{path}: one event is over the limit of {EVENT_LIMIT_MB} MB") from error
-        if "truncated" in cause or (bare_list and not text.rstrip().endswith("]")):
+        if "truncated" in cause or not (stuck or text.rstrip().endswith("]" if bare_list else "}")):
             raise BadInput(f"{path}: the trace is cut off; let the profiler finish, or copy it again") from error
         raise BadInput(f"{path}: not a readable Kineto trace ({cause}); capture it again") from error
 

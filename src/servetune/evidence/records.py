@@ -99,7 +99,8 @@ class Foldable(Kernel):
     follows: str | None = None
     precedes: str | None = None
     """With `follows`, the steady neighbours on its stream. Both are None where it has none."""
-    chain: tuple[str, ...] = ()
+    chain: tuple[str, ...]
+    """Its operators. Empty for a device kernel."""
 
 
 class StepClass(Record):

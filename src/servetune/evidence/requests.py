@@ -16,7 +16,8 @@ HOST_STATE_RATIO = 1.8
 HITTING = 0.5
 # Prompts built to one length still differ by a few tokens.
 DISTINCT_LENGTHS = 1.2
-RESAMPLES = 2000
+# 2,000 resamples, in batches that bound the memory.
+BATCHES, BATCH = 50, 40
 
 
 class Change(Record):
@@ -108,13 +109,13 @@ def _resampled(requests: Sequence[Request], generator: np.random.Generator) -> d
     pace = np.array([latency / tokens for latency, tokens in replies])
     statistics = {
         # A resample has no wall clock. At the same concurrency, throughput goes with tokens over summed latency.
-        "output_tokens_per_s": (replies, lambda rows: rows[:, 1].sum() / rows[:, 0].sum()),
-        "interactivity_p50": (pace, lambda rows: 1 / np.percentile(rows, 50)),
-        "interactivity_p90": (pace, lambda rows: 1 / np.percentile(rows, 90)),
-        "ttft_p50_ms": (ttft, lambda rows: np.percentile(rows, 50)),
+        "output_tokens_per_s": (replies, lambda rows: rows[..., 1].sum(-1) / rows[..., 0].sum(-1)),
+        "interactivity_p50": (pace, lambda rows: 1 / np.percentile(rows, 50, -1)),
+        "interactivity_p90": (pace, lambda rows: 1 / np.percentile(rows, 90, -1)),
+        "ttft_p50_ms": (ttft, lambda rows: np.percentile(rows, 50, -1)),
     }
     return {
-        metric: np.array([measure(generator.choice(rows, len(rows))) for _ in range(RESAMPLES)]) / measure(rows)
+        metric: np.hstack([measure(generator.choice(rows, (BATCH, len(rows)))) for _ in range(BATCHES)]) / measure(rows)
         for metric, (rows, measure) in statistics.items()
         if len(rows) >= ENOUGH_REQUESTS
     }

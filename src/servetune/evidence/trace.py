@@ -123,6 +123,7 @@ def _small_launches(ranked: Sequence[tuple[str, Usage]], steps: int, class_ns: i
             **dict(_kernel(name, usage, steps, class_ns)),
             follows=_commonest(usage.follows, at_least=STEADY_NEIGHBOUR * usage.calls),
             precedes=_commonest(usage.precedes, at_least=STEADY_NEIGHBOUR * usage.calls),
+            chain=(),
         )
         for name, usage in ranked
         if usage.time_ns <= FOLDABLE_US * 1000 * usage.calls and usage.calls >= FOLDABLE_PER_STEP * steps
@@ -148,4 +149,6 @@ def _tensors(raw_types: bytes, raw_shapes: bytes) -> str:
     types, shapes = (json.loads(raw or b"[]") for raw in (raw_types, raw_shapes))
     if not isinstance(types, list) or not isinstance(shapes, list):
         return ""
-    return ", ".join(f"{kind}{shape}".removeprefix("c10::") for kind, shape in zip(types, shapes, strict=False) if shape)
+    return ", ".join(
+        f"{kind}{shape}".removeprefix("c10::") for kind, shape in zip(types, shapes, strict=False) if shape
+    )
