@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from servetune.evidence.records import GAPS_PER_READER, Domain, Finding, Gap, Lane, Reader, State
 
-LINES_SHOWN = 5
+LINES_SHOWN = 8
 LINE_WIDTH = 300
 
 
@@ -75,8 +75,9 @@ UNTUNED = Rule(
 )
 ADJUSTED = Rule(
     "engine.adjusted_settings",
-    r" (?:is|was|been) (?:reset|adjusted|overridden|set to \S+ based on)|[Dd]isabling (?!act_type)|Disable [\w -]{1,60} because"
-    r"| (?:is|was) disabled (?:because|due|for|since|when)| disabled: |set to disabled|forcing off|Overriding "
+    r" (?:is|was|been) (?:reset|adjusted|overridden|set to \S+ based on)|[Dd]isabling (?!act_type)"
+    r"|Disable [\w -]{1,60} because|(?<!Auto-prefetch) (?:is|was) disabled (?:because|due|for|since|when)"
+    r"| disabled: |set to disabled|forcing off|Overriding "
     r"|[Ff]alling back to|Reducing Torch parallelism|context size reduced|rounding down to| - capping",
     "The engine runs with other settings than it was given, so a flag may have had no effect.",
     remedy=("Remove the reason that the engine gives, or set the value yourself.", Lane.EXPLORE, Domain.SERVING),
@@ -89,7 +90,8 @@ RULES = (*CAUSES, *CONSEQUENCES, TRACEBACK, LATE_COMPILE, UNTUNED, ADJUSTED)
 _QUOTING = re.compile(r"server_args=|non-default args:|with config: |^\s+raise |^\s+except ")
 _PREFIX = re.compile(r"^(?:\(\S+ pid=\d+\) ?|\[rank\d+\]: ?|[A-Z]+ [\d-]+ [\d:]+ \[\S+\] ?|\[\d{4}-[^]]{1,60}\] ?)+")
 _LOGGED = re.compile(r"\d\d:\d\d:\d\d|\b(?:INFO|WARN(?:ING)?|ERROR|DEBUG)\b|[Ee]rror:|[Ll]istening on")
-_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|Interrupt|Exit)\b")
+_EXCEPTION = re.compile(r"^[\w.]*(?:Error|Exception|Interrupt|Exit)(?::|$)")
+_PROGRESS_BAR = re.compile(r"^.*\| \d+/\d+ \[[^]]*\] ?")
 _SECRET = re.compile(r"(?i)((?:api[_-]?key|hf_token|password|bearer)['\"]?[=: ]+['\"\[]*)[^\s'\",]+")
 
 
@@ -101,8 +103,10 @@ def find(text: str, *, has_start: bool) -> tuple[Finding, ...]:
     for rule, rows in hits.items():
         if rows:
             shown = _exceptions(lines, rows) if rule is TRACEBACK else [_excerpt(lines[row], rule) for row in rows]
-            facts = {"count": len(rows), "lines": _distinct(shown), "reading": _reading(rule, hits)}
-            findings.append(Finding.model_validate({"rule": rule.name, "state": State.DETECTED, **facts}))
+            reading = _reading(rule, hits)
+            findings.append(
+                Finding(rule=rule.name, state=State.DETECTED, count=len(rows), lines=_distinct(shown), reading=reading)
+            )
         elif re.search(rule.needs, text) and (has_start or rule not in (UNTUNED, ADJUSTED)):
             findings.append(Finding(rule=rule.name, state=State.NOT_DETECTED, count=0))
         else:
@@ -116,11 +120,16 @@ def _matching(rule: Rule, lines: Sequence[str]) -> list[int]:
 
 
 def _exceptions(lines: Sequence[str], tracebacks: Sequence[int]) -> list[str]:
-    return [line for line in lines[tracebacks[0] :] if _EXCEPTION.match(line)] or [lines[tracebacks[0]]]
+    return [_redacted(line) for line in lines[tracebacks[0] :] if _EXCEPTION.match(line)] or ["Traceback, cut off"]
+
+
+def _redacted(line: str) -> str:
+    return _SECRET.sub(r"\1***", line)
 
 
 def _excerpt(line: str, rule: Rule) -> str:
-    """A progress bar may come before the message on its line."""
+    """The message, without a progress bar or a long preamble on its line. Secrets go first, while they are whole."""
+    line = _redacted(_PROGRESS_BAR.sub("", line))
     match = re.search(rule.pattern, line)
     return line[max(0, match.end() - LINE_WIDTH + 100) if match else 0 :]
 
@@ -131,7 +140,7 @@ def _distinct(lines: Sequence[str]) -> tuple[str, ...]:
         kinds.setdefault(re.sub(r"\b(?:0x\w+|\d+)\b", "", line[:LINE_WIDTH]), line)
         if len(kinds) == LINES_SHOWN:
             break
-    return tuple(_SECRET.sub(r"\1***", line)[:LINE_WIDTH].strip() for line in kinds.values())
+    return tuple(line[:LINE_WIDTH].strip() for line in kinds.values())
 
 
 def _reading(rule: Rule, hits: Mapping[Rule, Sequence[int]]) -> str:

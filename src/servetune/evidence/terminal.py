@@ -89,7 +89,7 @@ def _comparison(comparison: Comparison) -> Iterator[str]:
         interval = "{:+.1f}% to {:+.1f}%".format(*change.interval_pct) if change.interval_pct else "too few requests"
         yield f"  {change.metric:<21}{change.change_pct:+8.1f}%  ({interval})"
     if comparison.host_states_differ:
-        yield "One side stalled far more than the other, so the hosts were probably in different states. Run both again."
+        yield "One side stalled far more, so the host was probably in another state. Run both again."
 
 
 def _gap(gap: Gap) -> Iterator[str]:

@@ -66,7 +66,7 @@ def _gap(target: Target, reader: Reader, remedy: str, lane: Lane, domain: Domain
     return Gap(
         reader=reader,
         subject=target.name,
-        measured=f"{kernel.share:.1%} of {target.step_class}: {kernel.per_step:.3g} a step, {kernel.mean_us:.1f} us each",
+        measured=f"{kernel.share:.1%} of {target.step_class}: {kernel.per_step:.1f} a step, {kernel.mean_us:.1f} us",
         cost=f"{target.share:.1%} of the time in all traced steps",
         remedy=remedy,
         lane=lane,
