@@ -1,6 +1,6 @@
 """What a round's requests say: front-end cost, stall inflation, and how far request sampling moves a comparison."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from statistics import median
 from typing import Literal
 
@@ -11,6 +11,7 @@ from servetune.evidence.records import Domain, Gap, Lane, Reader
 from servetune.load import Metrics, Request, summarise
 from servetune.records import Record
 
+Floats = NDArray[np.float64]
 ENOUGH_REQUESTS = 30
 HOST_STATE_RATIO = 1.8
 HITTING = 0.5
@@ -101,13 +102,13 @@ def compare_requests(requests: Sequence[Request], against: Sequence[Request]) ->
     return Comparison(changes=tuple(changes), host_states_differ=host_states_differ(new, old))
 
 
-def _resampled(requests: Sequence[Request], generator: np.random.Generator) -> dict[str, NDArray[np.float64]]:
+def _resampled(requests: Sequence[Request], generator: np.random.Generator) -> dict[str, Floats]:
     """Each metric in each resample, as a multiple of its measured value."""
     good = [r for r in requests if r.error is None]
     replies = np.array([(r.latency_ms, r.output_tokens) for r in good if r.latency_ms and r.output_tokens], float)
     ttft = np.array([r.ttft_ms for r in good if r.ttft_ms], float)
     pace = np.array([latency / tokens for latency, tokens in replies])
-    statistics = {
+    statistics: dict[str, tuple[Floats, Callable[[Floats], Floats]]] = {
         # A resample has no wall clock. At the same concurrency, throughput goes with tokens over summed latency.
         "output_tokens_per_s": (replies, lambda rows: rows[..., 1].sum(-1) / rows[..., 0].sum(-1)),
         "interactivity_p50": (pace, lambda rows: 1 / np.percentile(rows, 50, -1)),

@@ -55,7 +55,7 @@ def _locate(model: str) -> Path:
 def _safetensors(folder: Path) -> tuple[dict[str, int], float]:
     """Each tensor's size, and the share of the routed experts that a token uses."""
     files = sorted(folder.glob("*.safetensors"))
-    tensors = {}
+    tensors: dict[str, int] = {}
     # Some repositories hold the same weights again as consolidated.safetensors.
     for path in [path for path in files if path.name.startswith("model")] or files:
         with path.open("rb") as file:
