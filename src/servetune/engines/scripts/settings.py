@@ -1,4 +1,4 @@
-"""The settings that ruin an agentic replay, in each engine's spellings: a prefix cache forced off, and a context cap."""
+"""What ruins an agentic replay, in each engine's spellings: a prefix cache forced off, and a context cap."""
 
 import re
 
@@ -21,7 +21,7 @@ VALUE = re.compile(r"(?:=|(?:\s|\\\n)+)(?!-[-a-z])(?:\$\(\([^()]*\)\)|\$\{[^{}]*
 
 KEY = re.compile(
     rf"""{_START}["']?(?:
-        (?:{_CACHE_OFF})["']?:[ \t]*(?!["']?(?:false|no|off)\b)
+        (?:{_CACHE_OFF})["']?:(?![ \t]*["']?(?:false|no|off)\b)
       | (?:{_CACHE_ON})["']?:[ \t]*["']?(?:false|no|off)\b
       | (?:{_CAP})["']?:[ \t]*(?=["']?[\d$])
     )""",
