@@ -9,11 +9,11 @@ from numpy.typing import NDArray
 
 from servetune.evidence.records import Domain, Gap, Lane, Reader
 from servetune.load import Metrics, Request, summarise
+from servetune.planning.comparison import STALL_FACTOR
 from servetune.records import Record
 
 Floats = NDArray[np.float64]
 ENOUGH_REQUESTS = 30
-HOST_STATE_RATIO = 1.8
 HITTING = 0.5
 # Prompts built to one length still differ by a few tokens.
 DISTINCT_LENGTHS = 1.2
@@ -83,7 +83,7 @@ def stall_inflation(metrics: Metrics) -> float | None:
 def host_states_differ(first: Metrics, second: Metrics) -> bool | None:
     """Whether one of two launches of a workload stalled so much more that the pair should be run again."""
     one, other = stall_inflation(first), stall_inflation(second)
-    return None if one is None or other is None else max(one, other) >= HOST_STATE_RATIO * min(one, other)
+    return None if one is None or other is None else max(one, other) >= STALL_FACTOR * min(one, other)
 
 
 def compare_requests(requests: Sequence[Request], against: Sequence[Request]) -> Comparison:
