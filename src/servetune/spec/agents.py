@@ -93,7 +93,7 @@ class Agents(Section):
     call_minutes: float = Field(5, gt=0, le=240)
     """The time for one question, with all its retries."""
     retries: int = Field(3, ge=0, le=10)
-    """Further requests after a rate limit, a server error, silence or an unusable answer."""
+    """Further requests after a rate limit, a server error, a lost connection or an unusable answer."""
     max_tokens: int = Field(8192, ge=1, le=200_000)
     """The longest answer that the endpoint may give."""
 

@@ -1,0 +1,179 @@
+"""An agent that is an OpenAI- or Anthropic-compatible endpoint. One deadline covers a question and all its retries."""
+
+import asyncio
+import importlib
+import importlib.util
+import time
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from pydantic import Field, SecretStr, ValidationError
+
+from servetune.agents.base import Answer, Reply, abridged, environment_key, redact, typed
+from servetune.agents.presets import Usage
+from servetune.errors import AgentError, BadInput
+from servetune.records import Record
+from servetune.spec.agents import Agents
+
+FIRST_WAIT_S = 1.0
+Messages = list[dict[str, str]]
+
+
+@dataclass(frozen=True)
+class _Said:
+    text: str
+    cut_off: bool
+    usage: Usage | None
+
+
+class _Message(Record):
+    content: str | None = None
+
+
+class _Choice(Record):
+    message: _Message
+    finish_reason: str | None = None
+
+
+class _OpenAIUsage(Record):
+    prompt_tokens: int
+    completion_tokens: int
+
+
+class _OpenAIBody(Record):
+    choices: list[_Choice] = Field(min_length=1)
+    usage: _OpenAIUsage | None = None
+
+
+class _Block(Record):
+    text: str = ""
+
+
+class _AnthropicBody(Record):
+    content: list[_Block]
+    stop_reason: str | None = None
+    usage: Usage | None = None
+
+
+# The SDKs build their replies without checking them, so each raw body is parsed here.
+async def _openai(client: Any, spec: Agents, messages: Messages, shape: type[Answer] | None) -> _Said:
+    extra = {}
+    if shape:
+        schema = {"name": shape.__name__, "strict": True, "schema": shape.model_json_schema()}
+        extra["response_format"] = {"type": "json_schema", "json_schema": schema}
+    create = client.chat.completions.with_raw_response.create
+    raw = await create(model=spec.model, messages=messages, max_completion_tokens=spec.max_tokens, **extra)
+    body = _OpenAIBody.model_validate_json(raw.http_response.content)
+    usage = body.usage and Usage(input_tokens=body.usage.prompt_tokens, output_tokens=body.usage.completion_tokens)
+    return _Said(body.choices[0].message.content or "", body.choices[0].finish_reason == "length", usage)
+
+
+async def _anthropic(client: Any, spec: Agents, messages: Messages, shape: type[Answer] | None) -> _Said:
+    extra = {"output_config": {"format": {"type": "json_schema", "schema": shape.model_json_schema()}}} if shape else {}
+    create = client.messages.with_raw_response.create
+    raw = await create(model=spec.model, messages=messages, max_tokens=spec.max_tokens, extra_body=extra)
+    body = _AnthropicBody.model_validate_json(raw.http_response.content)
+    return _Said("".join(block.text for block in body.content), body.stop_reason == "max_tokens", body.usage)
+
+
+_FORMATS = {"openai": ("AsyncOpenAI", _openai), "anthropic": ("AsyncAnthropic", _anthropic)}
+
+
+@dataclass
+class _Call:
+    """What has happened so far, kept outside the coroutine so that a deadline loses none of it."""
+
+    messages: Messages
+    log: list[str]
+    usages: list[Usage | None] = field(default_factory=list)
+    answer: str | None = None
+    error: str | None = None
+
+
+class ApiAgent:
+    def __init__(self, spec: Agents, key: SecretStr | None = None) -> None:
+        self.spec, self.name = spec, f"{spec.api}:{spec.model}"
+        # The vendor's key goes to another endpoint only if the spec says so.
+        self.key_env = spec.key_env or ("" if spec.base_url else f"{spec.api.upper()}_API_KEY")
+        self.key = SecretStr(key.get_secret_value().strip()) if key else environment_key(self.key_env)
+
+    def preflight(self, place: str) -> None:
+        if importlib.util.find_spec(self.spec.api) is None:
+            raise BadInput(f"{place}: the {self.spec.api} package is missing; install the extra `servetune[agents]`")
+        if self.key_env and not self.key:
+            raise BadInput(
+                f"{place}: {self.key_env} is not set where servetune runs; set it, name another variable in "
+                "`key_env`, or name an Agent Credentials block in `credentials`"
+            )
+        if self.key and not ((key := self.key.get_secret_value()).isascii() and key.isprintable()):
+            raise BadInput(f"{place}: the key holds a line break or a character outside ASCII; paste it again")
+
+    def redact(self, text: str) -> str:
+        return redact(text, [self.key])
+
+    def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
+        question = self.redact(prompt.read_text(encoding="utf-8"))
+        call = _Call([{"role": "user", "content": question}], [f"[prompt]\n{question}"])
+        sdk, started = importlib.import_module(self.spec.api), time.monotonic()
+        try:
+            asyncio.run(asyncio.wait_for(self._converse(sdk, call, shape), timeout_s))
+        except TimeoutError:
+            call.error = f"no answer in {timeout_s:g} s" + (f"; before that, {call.error}" if call.error else "")
+        known = [usage for usage in call.usages if usage] if all(call.usages) else []
+        return Reply(
+            agent=self.name,
+            transcript=abridged(self.redact("\n\n".join(call.log))),
+            seconds=time.monotonic() - started,
+            input_tokens=sum(usage.all_input for usage in known) if known else None,
+            output_tokens=sum(usage.output_tokens for usage in known) if known else None,
+            answer=call.answer,
+            error=call.error and abridged(self.redact(call.error))[:400],
+        )
+
+    async def _converse(self, sdk: Any, call: _Call, shape: type[Answer] | None) -> None:
+        client_class, send = _FORMATS[self.spec.api]
+        key = self.key.get_secret_value() if self.key else "none"
+        options = {"api_key": key, "base_url": self.spec.base_url or None, "max_retries": 0, "timeout": None}
+        async with getattr(sdk, client_class)(**options) as client:
+            wait_s: float | None = 0.0
+            for tried in range(self.spec.retries + 1):
+                if wait_s is None:
+                    return
+                await asyncio.sleep(wait_s)
+                wait_s = FIRST_WAIT_S * 2**tried
+                try:
+                    wait_s = self._take(await send(client, self.spec, call.messages, shape), call, shape)
+                except sdk.APIStatusError as refusal:
+                    call.error = f"HTTP {refusal.status_code}: {refusal.response.text}"
+                    wait_s = _wait_s(refusal.status_code, refusal.response.headers.get("retry-after", ""), wait_s)
+                except sdk.APIError as lost:
+                    call.error = f"no reply from {client.base_url}: {lost.__cause__ or lost}"
+                except ValidationError:
+                    call.error = f"the reply is not in {self.spec.api}'s format; check `api` and `base_url`"
+                if call.error:
+                    call.log.append(f"[error]\n{call.error}")
+
+    def _take(self, said: _Said, call: _Call, shape: type[Answer] | None) -> float | None:
+        """Notes what the model said. Returns the wait before asking again, or None if there is no need or no use."""
+        call.usages.append(said.usage)
+        call.log.append(f"[reply]\n{said.text}")
+        try:
+            call.answer, call.error = shape and typed(self.redact(said.text), shape), None
+        except AgentError as unusable:
+            if said.cut_off:
+                call.error = f"the answer was cut off at {self.spec.max_tokens} tokens; raise `max_tokens`"
+                return None
+            call.error = str(unusable)
+            call.messages += [
+                {"role": "assistant", "content": said.text.strip() or "(nothing)"},
+                {"role": "user", "content": f"Answer again, with the JSON object alone: {unusable}"},
+            ]
+            return 0.0
+        return None
+
+
+def _wait_s(status: int, retry_after: str, backoff_s: float) -> float | None:
+    if status < 500 and status not in (408, 409, 429):
+        return None
+    return float(retry_after) if retry_after.replace(".", "", 1).isdecimal() else backoff_s

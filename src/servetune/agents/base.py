@@ -1,0 +1,87 @@
+"""What servetune needs from an agent, and what it keeps of each call."""
+
+import json
+import os
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, Protocol
+
+from pydantic import ConfigDict, SecretStr, ValidationError
+
+from servetune.errors import AgentError
+from servetune.records import Record
+from servetune.text import printable
+
+TRANSCRIPT_CHARS = 200_000
+_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH_STRING|HEADERS)(_|$)", re.IGNORECASE)
+
+
+class Reply(Record):
+    """One call to an agent. It holds no secret, and its text is for people: no figure is ever read from it."""
+
+    agent: str
+    transcript: str
+    seconds: float
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    answer: str | None = None
+    """JSON of the shape that was asked for."""
+    error: str | None = None
+
+
+def _strict(schema: dict[str, Any]) -> None:
+    schema["required"] = list(schema["properties"])
+    for field in schema["properties"].values():
+        field.pop("default", None)
+
+
+class Answer(Record):
+    """The shape of a typed answer. Its schema requires every field, as constrained decoding wants."""
+
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, json_schema_extra=_strict)
+
+
+class Agent(Protocol):
+    name: str
+
+    def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
+        """Puts the text of `prompt` to the agent, which may work in `cwd`. The agent's faults come back as data."""
+
+    def redact(self, text: str) -> str:
+        """The text without any secret that this agent can know."""
+
+
+def typed(text: str, shape: type[Answer]) -> str:
+    """An answer as plain JSON. Words or a code fence around the object are dropped."""
+    body = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
+    try:
+        return shape.model_validate_json(body[max(0, body.find("{")) : body.rfind("}") + 1]).model_dump_json()
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        raise AgentError(f"the answer is not the JSON asked for: {place}{place and ': '}{first['msg']}") from error
+
+
+def redact(text: str, keys: Iterable[SecretStr | None]) -> str:
+    """The text without these keys, or the value of any variable of ours that is named like a secret."""
+    named = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
+    # A short value, a number or a path under such a name is a setting, and hiding it would mangle patches.
+    secrets = {value for value in named if len(value) >= 8 and not value.isdigit() and not os.path.exists(value)}  # noqa: PTH110
+    secrets |= {key.get_secret_value() for key in keys if key and len(key) >= 6}
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(secret, "[secret]").replace(json.dumps(secret)[1:-1], "[secret]")
+    return text
+
+
+def abridged(text: str) -> str:
+    """A transcript of a size that a ledger can hold: its start and its end."""
+    half = TRANSCRIPT_CHARS // 2
+    if len(text) > TRANSCRIPT_CHARS:
+        text = f"{text[:half]}\n[{len(text) - TRANSCRIPT_CHARS} characters left out]\n{text[-half:]}"
+    return printable(text)
+
+
+def environment_key(name: str) -> SecretStr | None:
+    value = os.environ.get(name, "").strip()
+    return SecretStr(value) if value else None

@@ -1,0 +1,84 @@
+"""An agent that is a command. It runs through a host, so nothing that it starts outlives the call."""
+
+import shutil
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from pydantic import SecretStr
+
+from servetune.agents.base import Answer, Reply, abridged, environment_key, redact, typed
+from servetune.agents.presets import PRESETS, usage_in
+from servetune.errors import AgentError, BadInput
+from servetune.hosts.base import Command, Finished, Host
+from servetune.text import read_text
+
+ANSWER_FILE = "answer.json"
+
+
+class CommandAgent:
+    def __init__(
+        self, words: Sequence[str], local: Host, key: SecretStr | None = None, read_paths: Sequence[str] = ()
+    ) -> None:
+        self.local, self.key, self.name = local, key, Path(words[0]).name
+        names_handoff = any("{handoff}" in word for word in words)
+        self.preset = preset = None if names_handoff else PRESETS.get(words[0])
+        self.argv = list(words)
+        self.env = {"DO_NOT_TRACK": "1"}
+        if preset:
+            readable = [word for path in read_paths if preset.read_flag for word in (preset.read_flag, path)]
+            self.argv = [*preset.argv, *readable, *words[1:]]
+            self.env |= preset.env
+        if key:
+            self.env[preset.key_env if preset else "SERVETUNE_AGENT_KEY"] = key.get_secret_value()
+
+    def preflight(self, place: str) -> None:
+        program, preset = self.argv[0], self.preset
+        if shutil.which(program) is None:
+            if preset:
+                raise BadInput(f"{place}: {program} is not on PATH; install it with `{preset.install}`")
+            if Path(program).is_file():
+                raise BadInput(f"{place}: {program} is not executable; `chmod +x` it, or put its interpreter first")
+            raise BadInput(f"{place}: {program} was not found; give its path, or one of {', '.join(PRESETS)}")
+        if preset and not self.key and not environment_key(preset.key_env):
+            status = self.local.run(Command(preset.status, self.env), timeout_s=60)
+            if status.exit_code == 1:
+                raise BadInput(
+                    f"{place}: {program} has no key or login; set {preset.key_env}, run `{preset.login}`, "
+                    "or name an Agent Credentials block in `credentials`"
+                )
+
+    def redact(self, text: str) -> str:
+        return redact(text, [self.key])
+
+    def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
+        question, answer_file = prompt.read_text(encoding="utf-8"), prompt.with_name(ANSWER_FILE)
+        answer_file.unlink(missing_ok=True)
+        argv = [word.replace("{handoff}", str(prompt)).replace("{folder}", str(prompt.parent)) for word in self.argv]
+        started = time.monotonic()
+        done = self.local.run(Command(argv, self.env | {"SERVETUNE_HANDOFF": str(prompt)}, cwd=str(cwd)), timeout_s)
+        seconds, output = time.monotonic() - started, self.redact(done.output)
+        answer, error = None, _fault(Finished(done.exit_code, output), timeout_s)
+        if shape and not error:
+            try:
+                text = read_text(answer_file, limit_mb=4) if answer_file.is_file() else output
+                answer = typed(self.redact(text), shape)
+            except (AgentError, BadInput) as unusable:
+                error = str(unusable)
+        usage = usage_in(output) if self.preset else None
+        return Reply(
+            agent=self.name,
+            transcript=abridged(f"[prompt]\n{self.redact(question)}\n\n[output]\n{output}"),
+            seconds=seconds,
+            input_tokens=usage.all_input if usage else None,
+            output_tokens=usage.output_tokens if usage else None,
+            answer=answer,
+            error=error,
+        )
+
+
+def _fault(done: Finished, timeout_s: float) -> str | None:
+    if done.exit_code is None:
+        return f"the agent was stopped at its limit of {timeout_s:g} s"
+    last = abridged(done.output.strip().rpartition("\n")[2][:300])
+    return f"the agent exited with code {done.exit_code}{last and ': '}{last}" if done.exit_code else None
