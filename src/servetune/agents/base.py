@@ -45,6 +45,9 @@ class Answer(Record):
 class Agent(Protocol):
     name: str
 
+    def preflight(self, place: str) -> None:
+        """Raises BadInput, which starts with this place in the spec, if something that the agent needs is missing."""
+
     def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
         """Puts the text of `prompt` to the agent, which may work in `cwd`. The agent's faults come back as data."""
 

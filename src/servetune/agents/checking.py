@@ -1,0 +1,68 @@
+"""Runs the kernel harness on a host. It is always servetune's own copy, whatever became of the agent's."""
+
+import shutil
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from servetune.agents.base import redact
+from servetune.hosts.base import Command, Host
+from servetune.records import Record
+from servetune.text import printable
+
+HARNESS = Path(__file__).with_name("harness.py")
+
+
+class Outcome(StrEnum):
+    PASS = "pass"
+    FAIL = "fail"
+    COULD_NOT_TELL = "could_not_tell"
+
+
+class Check(Record):
+    state: Outcome
+    reason: str
+    device: str | None = None
+    speedups: dict[str, float] = {}
+    """The function alone, at each declared size. It says nothing of the server."""
+
+
+@dataclass(frozen=True)
+class Harness:
+    """Where the harness runs: the server's host, interpreter and variables."""
+
+    host: Host
+    python: str
+    env: Mapping[str, str] = field(default_factory=dict)
+    timeout_s: float = 900
+
+    def check(self, case: bytes, *, reference: Path, candidate: Path, folder: Path) -> Check:
+        """Raises HostError if the host is lost. The caller holds the host's lane."""
+        folder.mkdir(parents=True, exist_ok=True)
+        (folder / "case.json").write_bytes(case)
+        shutil.copyfile(HARNESS, folder / HARNESS.name)
+        there, *trees = (self.host.push(path) for path in (folder, reference, candidate))
+        argv = harness_command(self.python, f"{there}/{HARNESS.name}", f"{there}/case.json", *trees)
+        command = Command([*argv, "--patience", f"{self.timeout_s / 3:g}"], self.env, cwd=there)
+        done = self.host.run(command, self.timeout_s)
+        output = redact(done.output, [])
+        (folder / "harness.log").write_text(output, encoding="utf-8")
+        if done.exit_code is None:
+            return Check(state=Outcome.COULD_NOT_TELL, reason=f"the harness did not end in {self.timeout_s:g} s")
+        # A helper of the kernel's, such as a compiler, may write after the result.
+        for line in reversed(output.splitlines()[-50:]):
+            try:
+                check = Check.model_validate_json(line)
+            except ValidationError:
+                continue
+            if done.exit_code == int(check.state is not Outcome.PASS):
+                return check.model_copy(update={"reason": printable(check.reason)})
+        last = printable(output).strip().rpartition("\n")[2][:300]
+        return Check(state=Outcome.COULD_NOT_TELL, reason=f"the harness exited with code {done.exit_code}: {last}")
+
+
+def harness_command(python: str, script: str, case: str, reference: str, candidate: str) -> list[str]:
+    return [python, script, case, "--reference", reference, "--candidate", candidate]

@@ -1,0 +1,39 @@
+"""From the spec's sections to agents that are ready to be asked."""
+
+from pydantic import SecretStr
+
+from servetune.agents.api import ApiAgent
+from servetune.agents.base import Agent, environment_key
+from servetune.agents.command import CommandAgent
+from servetune.errors import BadInput
+from servetune.hosts.base import Host
+from servetune.spec.agents import Agents, Kernel
+
+
+def kernel_agent(spec: Kernel, local: Host, key: SecretStr | None = None) -> Agent | None:
+    """`local` is this machine, whatever host the servers run on. `key` is from the block that the section names."""
+    return CommandAgent(spec.agent, local, key, spec.read_paths) if spec.agent else None
+
+
+def adviser(spec: Agents, local: Host, key: SecretStr | None = None) -> Agent | None:
+    """The agent behind specialists, the critic and repair."""
+    if spec.command:
+        return CommandAgent(spec.command, local, key or environment_key(spec.key_env))
+    return ApiAgent(spec, key) if spec.enabled else None
+
+
+def preflight(
+    kernel: Kernel,
+    agents: Agents,
+    local: Host,
+    *,
+    kernel_key: SecretStr | None = None,
+    agents_key: SecretStr | None = None,
+) -> None:
+    """Raises BadInput, with the remedy, for a CLI, key or package that is missing. No model is asked anything."""
+    if agent := kernel_agent(kernel, local, kernel_key):
+        agent.preflight("[kernel] agent")
+    if agents.key_env and not environment_key(agents.key_env):
+        raise BadInput(f"[agents] key_env: {agents.key_env} is not set where servetune runs; set it there")
+    if agent := adviser(agents, local, agents_key):
+        agent.preflight("[agents] command" if agents.command else "[agents] api")

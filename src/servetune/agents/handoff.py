@@ -1,0 +1,61 @@
+"""The hand-off: all that a kernel agent, or a person in its place, needs for one target."""
+
+import shutil
+from collections.abc import Sequence
+from pathlib import Path
+
+from servetune.agents.base import redact
+from servetune.agents.checking import HARNESS, harness_command
+from servetune.agents.prompts import Tried, render
+from servetune.agents.roles import Context
+from servetune.evidence import Target
+from servetune.records import Record
+from servetune.spec.agents import Kernel
+
+CASE_FILE = "case.json"
+
+
+class Brief(Record):
+    """What one attempt is told."""
+
+    context: Context
+    evidence: str = ""
+    """The session's evidence, as Markdown."""
+    target: Target | None = None
+    """None: the whole source."""
+    earlier: tuple[Tried, ...] = ()
+    """What became of the earlier attempts at this target."""
+
+
+class Places(Record):
+    """handoff.json: the hand-off's paths and figures, for an agent that is a script."""
+
+    worktree: str
+    case: str
+    harness: list[str]
+    target: str | None
+    attempt: int
+    minutes: float
+
+
+def write_handoff(
+    folder: Path, brief: Brief, spec: Kernel, *, worktree: Path, reference: Path, python: str, minutes: float
+) -> Path:
+    """Writes handoff.md, handoff.json and a copy of the harness, and returns the first. It needs no agent."""
+    folder.mkdir(parents=True, exist_ok=True)
+    folder, worktree, reference = folder.resolve(), worktree.resolve(), reference.resolve()
+    paths: Sequence[Path] = shutil.copyfile(HARNESS, folder / HARNESS.name), folder / CASE_FILE, reference, worktree
+    places = Places(
+        worktree=str(worktree),
+        case=str(folder / CASE_FILE),
+        harness=harness_command(python, *map(str, paths)),
+        target=brief.target.name if brief.target else None,
+        attempt=len(brief.earlier) + 1,
+        minutes=round(minutes, 2),
+    )
+    text = render(
+        "handoff", **dict(brief), places=places, folder=folder, allowed=spec.allowed_paths, attempts=spec.attempts
+    )
+    (folder / "handoff.json").write_text(places.model_dump_json(indent=2), encoding="utf-8")
+    (folder / "handoff.md").write_text(redact(text, []), encoding="utf-8")
+    return folder / "handoff.md"
