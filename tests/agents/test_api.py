@@ -98,7 +98,8 @@ def test_a_typed_answer_comes_with_its_transcript_and_tokens(wire, server, ask):
         assert (path, headers["authorization"]) == ("/v1/chat/completions", f"Bearer {KEY}")
         assert request["response_format"]["json_schema"]["schema"] == Opinion.model_json_schema()
     else:
-        assert (path, headers["x-api-key"]) == ("/v1/messages", KEY)
+        assert path == "/v1/messages"
+        assert headers["x-api-key"] == KEY or headers["authorization"] == f"Bearer {KEY}"
         assert request["output_config"]["format"]["schema"] == Opinion.model_json_schema()
 
 

@@ -135,7 +135,7 @@ def test_bfloat16_allows_rounding_and_no_more(check, factor, state):
 
 
 def test_a_right_but_clearly_slower_kernel_fails(check):
-    result = check(kernel("time.sleep(0.15)\nreturn right(x, w, eps)"), sizes={"tokens": [2]})
+    result = check(kernel("time.sleep(0.08)\nreturn right(x, w, eps)"), sizes={"tokens": [2]})
     assert (result.state, result.reason) == (Outcome.FAIL, "it is slower in every pair, at every size")
 
 

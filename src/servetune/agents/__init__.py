@@ -8,11 +8,32 @@ from servetune.agents.base import Agent, Reply
 from servetune.agents.checking import Check, Harness, Outcome
 from servetune.agents.choosing import adviser, kernel_agent, preflight
 from servetune.agents.handoff import Brief, write_handoff
+from servetune.agents.kernel import Attempt, Ending, attempt
 from servetune.agents.prompts import Tried
 from servetune.agents.roles import Advice, Context, Proposal, Review, critic, repair, specialist
 from servetune.agents.vetting import vet
 
 __all__ = [
-    "Advice", "Agent", "Brief", "Check", "Context", "Harness", "Outcome", "Proposal", "Reply", "Review", "Tried",
-    "adviser", "critic", "kernel_agent", "preflight", "repair", "specialist", "vet", "write_handoff",
+    "Advice",
+    "Agent",
+    "Attempt",
+    "Brief",
+    "Check",
+    "Context",
+    "Ending",
+    "Harness",
+    "Outcome",
+    "Proposal",
+    "Reply",
+    "Review",
+    "Tried",
+    "adviser",
+    "attempt",
+    "critic",
+    "kernel_agent",
+    "preflight",
+    "repair",
+    "specialist",
+    "vet",
+    "write_handoff",
 ]

@@ -40,11 +40,11 @@ class Harness:
     timeout_s: float = 900
 
     def check(self, case: bytes, *, reference: Path, candidate: Path, folder: Path) -> Check:
-        """Raises HostError if the host is lost. The caller holds the host's lane."""
+        """Checks a case on two trees that the host already has. Raises HostError if the host is lost."""
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "case.json").write_bytes(case)
         shutil.copyfile(HARNESS, folder / HARNESS.name)
-        there, *trees = (self.host.push(path) for path in (folder, reference, candidate))
+        there, trees = self.host.push(folder), map(self.host.path, (reference, candidate))
         argv = harness_command(self.python, f"{there}/{HARNESS.name}", f"{there}/case.json", *trees)
         command = Command([*argv, "--patience", f"{self.timeout_s / 3:g}"], self.env, cwd=there)
         done = self.host.run(command, self.timeout_s)

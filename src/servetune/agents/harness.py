@@ -69,12 +69,16 @@ class Case:
             raise ValueError('give "function" as "package.module:name", and "library" as "torch" or "numpy"')
         for array in self.arrays():
             if array.get("dtype") not in DTYPES or set(array) - {"shape", "dtype", "low", "high"}:
-                raise ValueError(f'an array has "shape", a "dtype" among {", ".join(DTYPES)}, and maybe "low" and "high"')
+                raise ValueError(
+                    f'an array has "shape", a "dtype" among {", ".join(DTYPES)}, and maybe "low" and "high"'
+                )
         axes = [axis for array in self.arrays() for axis in array["shape"]]
         if not self.sizes or {axis for axis in axes if isinstance(axis, str)} != set(self.sizes):
             raise ValueError('name at least one axis that varies, and list each named axis, and no other, in "sizes"')
         lengths = [*(n for ns in self.sizes.values() for n in ns), *(a for a in axes if not isinstance(a, str))]
-        if not all(0 < len(ns) <= 8 for ns in self.sizes.values()) or not all(type(n) is int and n > 0 for n in lengths):
+        if not all(0 < len(ns) <= 8 for ns in self.sizes.values()) or not all(
+            type(n) is int and n > 0 for n in lengths
+        ):
             raise ValueError("each named axis has 1 to 8 sizes, and every size is a whole number above 0")
         if self.elements({name: max(ns) for name, ns in self.sizes.items()}) > MOST_ELEMENTS:
             raise ValueError(f"the inputs of one call may have at most {MOST_ELEMENTS} elements")

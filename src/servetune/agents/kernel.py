@@ -1,0 +1,134 @@
+"""One attempt by the kernel agent. Whatever the agent does, the attempt ends in a record, and its worktree is gone."""
+
+import shutil
+import tempfile
+from collections.abc import Callable, Collection, Sequence
+from enum import StrEnum
+from pathlib import Path
+
+from servetune.agents.base import Agent, Reply
+from servetune.agents.checking import Check, Harness, Outcome
+from servetune.agents.handoff import CASE_FILE, Brief, write_handoff
+from servetune.agents.prompts import Tried
+from servetune.errors import AgentError, BadInput, PatchError
+from servetune.patches import Patch, Sources, Tree, Worktree, worktree
+from servetune.records import Record
+from servetune.spec.agents import Kernel
+from servetune.text import printable, read_bytes
+
+
+class Ending(StrEnum):
+    PROPOSED = "proposed"
+    """The only one that goes on to a launch."""
+    NO_CHANGE = "no_change"
+    REPEATED = "repeated"
+    AGENT_FAILED = "agent_failed"
+    UNUSABLE = "unusable"
+    HARNESS_FAILED = "harness_failed"
+
+
+class Attempt(Record):
+    name: str
+    ending: Ending
+    reason: str
+    reply: Reply
+    patch: Patch | None = None
+    """Present if it is proposed, repeated or failed by the harness."""
+    check: Check | None = None
+    """None if the harness did not run."""
+
+    @property
+    def ends_target(self) -> bool:
+        return self.ending in (Ending.NO_CHANGE, Ending.REPEATED)
+
+    def feedback(self, verdict: str | None = None, reason: str | None = None) -> Tried:
+        """What the next attempt is told. A proposed patch has the verdict and reason of its measurement."""
+        told = f"{reason} ({self.reason})" if reason else self.reason
+        diff = self.patch.diff if self.patch else ""
+        return Tried(name=self.name, verdict=verdict or self.ending, reason=told, change=diff)
+
+
+def attempt(
+    agent: Agent,
+    name: str,
+    brief: Brief,
+    spec: Kernel,
+    *,
+    sources: Sources,
+    stack: Sequence[Patch],
+    harness: Harness,
+    folder: Path,
+    minutes: float,
+    seen: Collection[str] = (),
+    prepare: Callable[[Tree], object] | None = None,
+) -> Attempt:
+    """Gives the agent a fresh worktree of the stack's source for `minutes`, takes its diff, and checks its case.
+
+    `folder` is the attempt's own, and is emptied first. `seen` has the identities of patches tried before. `prepare`
+    builds a tree on the harness's host; without it the tree is only pushed. The caller holds that host's lane.
+    """
+    shutil.rmtree(folder, ignore_errors=True)
+    desk = folder / "agent"
+    with worktree(sources, stack) as work, tempfile.TemporaryDirectory(dir=work.path.parent) as scratch:
+        # The agent's harness gets a reference of its own, so that it is never pointed at a tree that is measured.
+        reference = shutil.copytree(work.pristine, Path(scratch, "reference"), symlinks=True)
+        handoff = write_handoff(
+            desk, brief, spec, worktree=work.path, reference=reference, python=harness.python, minutes=minutes
+        )
+        reply = agent.ask(handoff, None, cwd=work.path, timeout_s=60 * minutes)
+        if reply.error:
+            return Attempt(name=name, ending=Ending.AGENT_FAILED, reason=reply.error, reply=reply)
+        try:
+            patch = _take(agent, work, name, spec.allowed_paths)
+        except (AgentError, PatchError, OSError) as error:
+            return Attempt(name=name, ending=Ending.UNUSABLE, reason=agent.redact(printable(str(error))), reply=reply)
+    check = None
+    if patch is None:
+        ending, reason = Ending.NO_CHANGE, "the agent changed nothing"
+    elif patch.identity in seen:
+        ending, reason = Ending.REPEATED, "the same patch was tried before"
+    elif (desk / CASE_FILE).is_file():
+        check = _check(desk / CASE_FILE, sources, stack, patch, harness, folder / "harness", prepare)
+        ending, reason = Ending.HARNESS_FAILED if check.state is Outcome.FAIL else Ending.PROPOSED, _told(check)
+    else:
+        ending, reason = Ending.PROPOSED, "it declares no harness case"
+    return Attempt(name=name, ending=ending, reason=reason, reply=reply, patch=patch, check=check)
+
+
+def _take(agent: Agent, work: Worktree, name: str, allowed: Sequence[str]) -> Patch | None:
+    """Part of a change is not what its author tested, so a patch is taken whole or not at all."""
+    edits = work.edits(name, allowed)
+    if edits.outside:
+        raise AgentError(f"it changed {', '.join(edits.outside[:5])}, outside the allowed {', '.join(allowed)}")
+    if edits.patch and edits.patch.fault:
+        raise AgentError(edits.patch.fault.detail)
+    if edits.patch and agent.redact(edits.patch.diff) != edits.patch.diff:
+        raise AgentError("its diff holds a key or another secret")
+    return edits.patch
+
+
+def _check(
+    case: Path,
+    sources: Sources,
+    stack: Sequence[Patch],
+    patch: Patch,
+    harness: Harness,
+    folder: Path,
+    prepare: Callable[[Tree], object] | None,
+) -> Check:
+    """Both trees are made from the snapshot, so the check sees the patch and nothing else that the agent left."""
+    trees: list[Tree] = []
+    try:
+        declared = read_bytes(case, limit_mb=1)
+        for patches in (stack, [*stack, patch]):
+            tree = sources.tree(patches)
+            prepare(tree) if prepare else harness.host.push(tree.folder)
+            trees.append(tree)
+    except (BadInput, PatchError) as error:
+        return Check(state=Outcome.FAIL if trees else Outcome.COULD_NOT_TELL, reason=str(error))
+    return harness.check(declared, reference=trees[0].source, candidate=trees[1].source, folder=folder)
+
+
+def _told(check: Check) -> str:
+    speeds = "".join(f"; {ratio:.3g} times the speed at {sizes}" for sizes, ratio in check.speedups.items())
+    return f"harness: {check.state.replace('_', ' ')}, {check.reason}{speeds}"
