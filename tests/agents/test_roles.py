@@ -95,8 +95,9 @@ def test_an_answer_may_be_printed_and_an_old_one_is_never_read(place):
 
 REFUSED_FLAGS = """\
 --model x | --model=x | --mod x | --MODEL x | -model x | -m x | --model_path x | --model-p x | -hf a/b | -hfr a/b
-other/model | -qfp8 | --quant fp8 | --served_model_name x | --lora a | --hf-overrides.num_hidden_layers 1 | --config a.yaml
---override-kv a=int:1 | --gpt-oss-20b-default | --tokenizer x | --tokeni x | -w x | --chat-template x | --no-jinja
+other/model | -qfp8 | --quant fp8 | --served_model_name x | --lora a | --hf-overrides.num_hidden_layers 1
+--config a.yaml | --override-kv a=int:1 | --gpt-oss-20b-default | --tokenizer x | --tokeni x | -w x
+--chat-template x | --no-jinja
 --port 1 | --por 1 | --host 0.0.0.0 | --uds s | --api-key k | -n 1 | --n-predict 1 | --ignore-eos | --temp 0
 --override-generation-config {} | --max-logprobs 0 | --trust-remote-code | --worker-cls a.B | --x @args.txt
 --max-num-seqs '8 --model x' | --x '$(id)' | --x 'a;b' | --speculative-config '{"model": "x"}'

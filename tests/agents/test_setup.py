@@ -115,3 +115,20 @@ def test_files_in_a_command_start_at_the_specs_folder(tmp_path):
 def test_a_bad_section_says_the_mend(section, table, mend):
     with pytest.raises(ValidationError, match=mend):
         section(**table)
+
+
+def test_the_block_hides_its_key_and_a_missing_one_names_the_remedy(monkeypatch):
+    from servetune.blocks.agents import AgentCredentials, load_key
+
+    saved = {"main": AgentCredentials(api_key=KEY)}
+
+    def load(name, **options):
+        if name not in saved:
+            raise ValueError("Unable to find block document")
+        return saved[name]
+
+    monkeypatch.setattr(AgentCredentials, "load", load)
+    assert (load_key("main"), load_key("")) == (KEY, None)
+    assert KEY.get_secret_value() not in repr(saved["main"])
+    with pytest.raises(BadInput, match="no Agent Credentials block 'other'"):
+        load_key("other")

@@ -65,7 +65,8 @@ async def _openai(client: Any, spec: Agents, messages: Messages, shape: type[Ans
     create = client.chat.completions.with_raw_response.create
     raw = await create(model=spec.model, messages=messages, max_completion_tokens=spec.max_tokens, **extra)
     body = _OpenAIBody.model_validate_json(raw.http_response.content)
-    usage = body.usage and Usage(input_tokens=body.usage.prompt_tokens, output_tokens=body.usage.completion_tokens)
+    used = body.usage
+    usage = Usage(input_tokens=used.prompt_tokens, output_tokens=used.completion_tokens) if used else None
     return _Said(body.choices[0].message.content or "", body.choices[0].finish_reason == "length", usage)
 
 
@@ -141,12 +142,12 @@ class ApiAgent:
                 if wait_s is None:
                     return
                 await asyncio.sleep(wait_s)
-                wait_s = FIRST_WAIT_S * 2**tried
+                wait_s = backoff_s = FIRST_WAIT_S * 2.0**tried
                 try:
                     wait_s = self._take(await send(client, self.spec, call.messages, shape), call, shape)
                 except sdk.APIStatusError as refusal:
                     call.error = f"HTTP {refusal.status_code}: {refusal.response.text}"
-                    wait_s = _wait_s(refusal.status_code, refusal.response.headers.get("retry-after", ""), wait_s)
+                    wait_s = _wait_s(refusal.status_code, refusal.response.headers.get("retry-after", ""), backoff_s)
                 except sdk.APIError as lost:
                     call.error = f"no reply from {client.base_url}: {lost.__cause__ or lost}"
                 except ValidationError:
@@ -159,7 +160,7 @@ class ApiAgent:
         call.usages.append(said.usage)
         call.log.append(f"[reply]\n{said.text}")
         try:
-            call.answer, call.error = shape and typed(self.redact(said.text), shape), None
+            call.answer, call.error = typed(self.redact(said.text), shape) if shape else None, None
         except AgentError as unusable:
             if said.cut_off:
                 call.error = f"the answer was cut off at {self.spec.max_tokens} tokens; raise `max_tokens`"

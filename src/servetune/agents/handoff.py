@@ -1,7 +1,6 @@
 """The hand-off: all that a kernel agent, or a person in its place, needs for one target."""
 
 import shutil
-from collections.abc import Sequence
 from pathlib import Path
 
 from servetune.agents.base import redact
@@ -44,7 +43,7 @@ def write_handoff(
     """Writes handoff.md, handoff.json and a copy of the harness, and returns the first. It needs no agent."""
     folder.mkdir(parents=True, exist_ok=True)
     folder, worktree, reference = folder.resolve(), worktree.resolve(), reference.resolve()
-    paths: Sequence[Path] = shutil.copyfile(HARNESS, folder / HARNESS.name), folder / CASE_FILE, reference, worktree
+    paths = shutil.copyfile(HARNESS, folder / HARNESS.name), folder / CASE_FILE, reference, worktree
     places = Places(
         worktree=str(worktree),
         case=str(folder / CASE_FILE),

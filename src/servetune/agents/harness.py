@@ -114,7 +114,7 @@ class Worker:
     def open(self, case: Case, tree: Path) -> str:
         self.case = case
         self.np: Any = importlib.import_module("numpy")
-        self.torch: Any = importlib.import_module("torch") if case.library == "torch" else None
+        self.torch: Any = case.library == "torch" and importlib.import_module("torch")
         # ROCm's torch calls its devices "cuda" too.
         self.device = "cuda" if self.torch and self.torch.cuda.is_available() else "cpu"
         self.sync = self.torch.cuda.synchronize if self.device == "cuda" else lambda: None

@@ -11,7 +11,7 @@ _FLAGS = {
         served-model-name hf-* *-hf docker-repo revision code-revision download-dir load-format config config-format
         model-loader-extra-config override-kv json-model-override-args quantization rope-* yarn-* lora lora-*
         enable-lora control-vector* mmproj* spec-draft-model speculative-model speculative-draft-model*
-        speculative-config.model embd-*-default fim-* gpt-oss-* vision-*-default embedding embeddings is-embedding
+        embd-*-default fim-* gpt-oss-* vision-*-default embedding embeddings is-embedding
         rerank reranking runner convert task""",
     "the tokenizer": """tokenizer tokenizer-path tokenizer-mode tokenizer-revision skip-tokenizer-init chat-template*
         default-chat-template-kwargs completion-template jinja special""",
@@ -81,9 +81,9 @@ def _guarded(written: str, dialect: Dialect) -> str | None:
             continue
         name = name.removeprefix("no-")
         head, _, key = name.partition(".")
-        if what := _matching(name, _FLAGS) or _matching(head, _FLAGS) or (key == "model" and "the model"):
+        if what := _matching("model" if key == "model" else head, _FLAGS):
             return what
         for what, globs in _FLAGS.items():
-            if any(glob.startswith(head) for glob in globs.split() if "." not in glob):
+            if any(glob.startswith(head) for glob in globs.split()):
                 return what
     return None

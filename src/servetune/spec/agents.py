@@ -13,7 +13,7 @@ PRESET_NAMES = ("claude-code", "codex")
 
 
 def _beside_spec(word: str, info: ValidationInfo) -> str:
-    """An agent runs in another folder, so a file beside the spec is named in full. Links stay: a venv's python is one."""
+    """An agent runs elsewhere, so a file beside the spec is named in full. Links stay: a venv's python is one."""
     if not re.search(r"[/.]", word) or len(word) > 255 or word.startswith(("/", "-")):
         return word
     path = beside_spec(str(PurePosixPath(word).parent), info) / PurePosixPath(word).name
@@ -44,11 +44,11 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 class Kernel(Section):
     """The coding agent that writes kernels. Without one, the kernel phase writes the hand-off and ends."""
 
-    agent: AgentCommand = []
+    agent: AgentCommand = []  # noqa: RUF012
     """A command, in which {handoff} is the hand-off's path; or claude-code or codex, and any further flags."""
-    allowed_paths: Annotated[list[str], OneOrMany] = []
+    allowed_paths: Annotated[list[str], OneOrMany] = []  # noqa: RUF012
     """Files, folders or globs in the source that the agent may change. Empty: all of the source."""
-    read_paths: Annotated[list[SpecPath], OneOrMany] = []
+    read_paths: Annotated[list[SpecPath], OneOrMany] = []  # noqa: RUF012
     """Other source roots for the agent to read, such as a kernel library."""
     targets: int = Field(2, ge=1, le=20)
     """How many of the hottest targets the agent works on."""
@@ -78,7 +78,7 @@ class Agents(Section):
     """The model's name at the endpoint."""
     base_url: str = ""
     """A compatible endpoint, as its SDK takes it: with /v1 for openai, without for anthropic. Empty: the vendor's."""
-    command: AgentCommand = []
+    command: AgentCommand = []  # noqa: RUF012
     """In place of `api`: a command, in which {handoff} is the question's path; or claude-code or codex."""
     key_env: VariableName = ""
     """The variable that holds the key. Empty: the vendor's usual one, and no key at all for a `base_url`."""
