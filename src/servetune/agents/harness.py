@@ -114,16 +114,16 @@ class Worker:
     def open(self, case: Case, tree: Path) -> str:
         self.case = case
         self.np: Any = importlib.import_module("numpy")
-        self.torch: Any = case.library == "torch" and importlib.import_module("torch")
+        self.torch: Any = importlib.import_module("torch") if case.library == "torch" else None
         # ROCm's torch calls its devices "cuda" too.
         self.device = "cuda" if self.torch and self.torch.cuda.is_available() else "cpu"
-        self.sync = self.torch.cuda.synchronize if self.device == "cuda" else lambda: None
+        self.sync = self.torch.cuda.synchronize if self.torch and self.device == "cuda" else lambda: None
         if self.torch:
             self.torch.set_grad_enabled(False)
         self.held: collections.deque[Any] = collections.deque()
         self.first_timers = self.timers()
         self.function = import_from(tree, case.function)
-        return "rocm" if self.device == "cuda" and self.torch.version.hip else self.device
+        return "rocm" if self.torch and self.device == "cuda" and self.torch.version.hip else self.device
 
     def timers(self) -> list[object]:
         clocks = [getattr(time, name + ns) for name in ("time", "perf_counter", "monotonic") for ns in ("", "_ns")]
