@@ -1,12 +1,19 @@
+import uuid
+
 import pytest
 
 from servetune.hosts import open_host
 from servetune.spec.hosts import HostSpec
+from support.processes import marked
+from support.services import docker_over_ssh, dockerd, postgres, sshd  # noqa: F401
+
+SERVICES = [pytest.param(name, marks=pytest.mark.services) for name in ("sshd", "dockerd", "docker_over_ssh")]
 
 
 @pytest.fixture(autouse=True)
-def _own_lanes(tmp_path, monkeypatch):
-    monkeypatch.setenv("SERVETUNE_LANE_DIR", str(tmp_path / "lanes"))
+def _none_of_the_users_keys(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.delenv("SSH_AUTH_SOCK", raising=False)
 
 
 @pytest.fixture
@@ -15,10 +22,10 @@ def workspace(tmp_path):
     return folder
 
 
-@pytest.fixture(params=["local"])
+@pytest.fixture(params=["local", *SERVICES])
 def keys(request):
     """The spec's keys for each kind of host."""
-    return {}
+    return {} if request.param == "local" else request.getfixturevalue(request.param).keys
 
 
 @pytest.fixture
@@ -39,3 +46,17 @@ def opener(workspace):
 @pytest.fixture
 def host(opener, keys):
     return opener(keys)
+
+
+@pytest.fixture
+def mark():
+    """A word by which a test finds its own processes."""
+    word = uuid.uuid4().hex
+    yield word
+    for process in marked(word):
+        process.kill()
+
+
+@pytest.fixture
+def log(workspace):
+    return workspace / "logs" / "server.log"

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import threading
 import urllib.request
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -13,9 +12,8 @@ import pytest
 
 from servetune.errors import HostError
 from servetune.hosts import Command, hardware
-from support.processes import eventually, marked
+from support.processes import SLEEP, eventually, marked, python, up
 
-SLEEP = "import time; print('up', flush=True); time.sleep(300)"
 DEAF = "import signal; signal.signal(signal.SIGTERM, signal.SIG_IGN); " + SLEEP
 DETACH = """
 import os, sys
@@ -43,27 +41,6 @@ with host.lane("the owner", print):
     host.start(Command([host.python, *argv]), Path(workspace) / "owner.log")
     time.sleep(300)
 """
-
-
-def python(host, code, *args, **options):
-    return Command([host.python, "-c", code, *args], **options)
-
-
-def up(log, count=1):
-    eventually(lambda: log.exists() and log.read_text().split().count("up") >= count)
-
-
-@pytest.fixture
-def mark():
-    word = uuid.uuid4().hex
-    yield word
-    for process in marked(word):
-        process.kill()
-
-
-@pytest.fixture
-def log(workspace):
-    return workspace / "logs" / "server.log"
 
 
 @pytest.fixture
@@ -207,6 +184,36 @@ def test_what_the_host_writes_comes_back(host, workspace):
     assert (folder / "rank 0" / "trace.json").read_text() == "{}"
 
 
+def test_a_push_follows_our_changes_and_keeps_the_hosts(host, workspace):
+    (source := workspace / "source").mkdir()
+    for name in ("kept.c", "edited.c", "deleted.c", "built.so", "run.sh"):
+        (source / name).write_text("old")
+    (source / "run.sh").chmod(0o750)
+    (source / "link").symlink_to("kept.c")
+    build = "open('built.so', 'w').write('built'); open('main.o', 'w').write('built')"
+    assert host.run(python(host, build, cwd=host.push(source)), 30).exit_code == 0
+    (source / "edited.c").write_text("new text")
+    (source / "deleted.c").unlink()
+
+    def look(top):
+        import os
+
+        os.chdir(top)
+        texts = {name: open(name).read() for name in os.listdir()}  # noqa: PTH123, PTH208, SIM115
+        return [texts, os.readlink("link"), os.stat("run.sh").st_mode & 0o777]  # noqa: PTH115, PTH116
+
+    old, built = dict.fromkeys(("kept.c", "run.sh", "link"), "old"), dict.fromkeys(("built.so", "main.o"), "built")
+    assert host.call(look, host.push(source)) == [old | built | {"edited.c": "new text"}, "kept.c", 0o750]
+
+
+def test_a_shared_snapshot_of_links_is_readable(opener, keys, tmp_path):
+    (snapshot := tmp_path / "hub" / "snapshots" / "main").mkdir(parents=True)
+    (tmp_path / "hub" / "blob").write_text("weights")
+    (snapshot / "model.gguf").symlink_to("../../blob")
+    host = opener(keys, shared=[snapshot])
+    assert host.run(python(host, "print(open('model.gguf').read())", cwd=host.push(snapshot)), 30).output == "weights\n"
+
+
 def test_after_our_kill_9_the_lane_is_free_and_the_tree_is_gone(host, owner, mark):
     owner.kill()
     assert owner.stdout.read() == b""
@@ -231,6 +238,7 @@ def test_reap_spares_the_living_and_ends_what_a_killed_warden_left(host, owner, 
 
 
 def test_a_killed_warden_is_a_lost_host_and_stop_still_works(host, log, mark):
+    host.patience_s = host.patience_s and 6  # sshd says nothing while the orphan holds the log open.
     process = host.start(python(host, SLEEP, mark), log)
     up(log)
     marked(mark)[0].parent().kill()

@@ -4,6 +4,18 @@ import time
 
 import psutil
 
+from servetune.hosts import Command
+
+SLEEP = "import time; print('up', flush=True); time.sleep(300)"
+
+
+def python(host, code, *args, **options):
+    return Command([host.python, "-c", code, *args], **options)
+
+
+def up(log, count=1):
+    eventually(lambda: log.exists() and log.read_text().split().count("up") >= count)
+
 
 def eventually(condition, timeout_s=30):
     deadline = time.monotonic() + timeout_s

@@ -46,6 +46,8 @@ class Process(Protocol):
 class Host(Protocol):
     name: str
     """Names the machine and its devices. Two hosts with one name are one lane."""
+    python: str
+    """An interpreter that runs there, of version 3.8 or later. It need not be the server's."""
 
     def start(self, command: Command, log: Path) -> Process:
         """Starts a command, whose output is appended to `log` on this machine as it comes."""
@@ -59,19 +61,25 @@ class Host(Protocol):
     def free_port(self) -> int: ...
 
     def reach(self, port: int) -> AbstractContextManager[str]:
-        """The base URL, on this machine's loopback, of a port on the host's loopback."""
+        """The base URL, on this machine's loopback, of a port on the host's loopback.
+
+        Leaving the block raises HostError if the way there broke meanwhile: those failures were not the server's.
+        """
 
     def path(self, local: Path) -> str:
         """Where a file or folder of this machine lies on the host, once pushed."""
 
     def push(self, local: Path) -> str:
-        """Brings the host's copy of a file or folder up to date, and returns its path there."""
+        """Brings the host's copy of a file or folder up to date, and returns its path there.
+
+        What the host made or changed there stays, unless we changed the same file.
+        """
 
     def pull(self, local: Path) -> None:
         """Brings back what the host wrote under `path(local)`."""
 
     def lane(self, holder: str, on_wait: Callable[[str], None]) -> AbstractContextManager[None]:
-        """Holds the host's devices against every other session. `on_wait` is told who holds them."""
+        """Holds the host's devices against every other session. `on_wait` is told who holds them. Not re-entrant."""
 
     def reap(self) -> int:
         """Stops what a dead servetune left on this host, and returns how many processes that was."""

@@ -1,6 +1,7 @@
 """All that hosts share. They differ only in how a warden is spawned, how files move and how ports are reached."""
 
 import contextlib
+import functools
 import inspect
 import json
 import os
@@ -33,17 +34,30 @@ class WardedHost(ABC):
 
     def __init__(self, machine: str, env: Mapping[str, str], devices: Sequence[str]) -> None:
         self.name = f"{machine}:{','.join(sorted(devices))}" if devices else machine
+        self.machine = self
+        """Where lanes are held: for a container, the host beneath it."""
         self.devices = tuple(devices)
-        # HIP reads both variables, and vLLM insists that they agree.
-        visible = dict.fromkeys(("CUDA_VISIBLE_DEVICES", "HIP_VISIBLE_DEVICES") if devices else (), ",".join(devices))
-        self.env = {**env, **visible}
+        self.env = {**env, **visible(devices)}
         self._folder = os.environ.get("SERVETUNE_LANE_DIR") or "/tmp/servetune-lanes"
         self._owner = os.urandom(8).hex()
         self._wardens: list[Warden] = []
-        self._lock = threading.Lock()
+        self._lanes: dict[Callable[[], Warden], Warden] = {}
+        self._lock, self._retaking = threading.Lock(), threading.Lock()
 
     @abstractmethod
     def spawn_warden(self, log: Path) -> Pipes: ...
+
+    @abstractmethod
+    def reach(self, port: int) -> contextlib.AbstractContextManager[str]: ...
+
+    @abstractmethod
+    def path(self, local: Path) -> str: ...
+
+    @abstractmethod
+    def push(self, local: Path) -> str: ...
+
+    @abstractmethod
+    def pull(self, local: Path) -> None: ...
 
     def start(self, command: Command, log: Path) -> Process:
         return self._start(command, log)
@@ -69,16 +83,12 @@ class WardedHost(ABC):
 
     @contextlib.contextmanager
     def lane(self, holder: str, on_wait: Callable[[str], None]) -> Iterator[None]:
-        warden = self._job(Path(os.devnull), kind="lane", holder=holder, devices=self.devices)
+        take = functools.partial(self.machine._take_lane, holder, on_wait)
+        self._lanes[take] = take()
         try:
-            warden.wait(lambda: warden.state.ready or warden.state.waits_for, None)
-            if warden.state.waits_for:
-                on_wait(printable(warden.state.waits_for))
-            if not warden.wait(lambda: warden.state.ready, None):
-                raise HostError(f"{self.name} was closed while we waited for its lane")
             yield
         finally:
-            warden.stop()
+            self._lanes.pop(take).stop()
 
     def reap(self) -> int:
         warden = self._job(Path(os.devnull), kind="reap")
@@ -92,7 +102,27 @@ class WardedHost(ABC):
             for warden in self._wardens:  # In reverse, so a lane is held until its servers are gone.
                 stack.callback(warden.stop)
 
-    def _job(self, log: Path, **job: object) -> Warden:
+    def _take_lane(self, holder: str, on_wait: Callable[[str], None]) -> Warden:
+        warden = self._job(Path(os.devnull), kind="lane", holder=holder, devices=self.devices)
+        with contextlib.ExitStack() as on_failure:
+            on_failure.callback(warden.stop)
+            warden.wait(lambda: warden.state.ready or warden.state.waits_for, None)
+            if warden.state.waits_for:
+                on_wait(printable(warden.state.waits_for))
+            if not warden.wait(lambda: warden.state.ready, None):
+                raise HostError(f"{self.name} was closed while we waited for its lane")
+            on_failure.pop_all()
+        return warden
+
+    def _keep_lanes(self) -> None:
+        """A lane goes with its connection, and nothing may start until we have it back."""
+        with self._retaking:
+            for take, warden in list(self._lanes.items()):
+                if warden.lost:
+                    warden.stop()
+                    self._lanes[take] = take()
+
+    def _job(self, log: Path, pipes: Pipes | None = None, **job: object) -> Warden:
         def on_stop(warden: Warden) -> None:
             with self._lock:
                 self._wardens.remove(warden)
@@ -100,11 +130,11 @@ class WardedHost(ABC):
                 with contextlib.suppress(HostError):  # Out of our reach, the tree is its warden's to end.
                     self.reap()
 
-        warden = Warden(self.name, self.spawn_warden(log), self.patience_s, on_stop)
+        warden = Warden(self.name, pipes or self.spawn_warden(log), self.patience_s, on_stop)
         with self._lock:
             self._wardens.append(warden)
         try:
-            warden.begin({**job, "owner": self._owner, "folder": self._folder, "grace_s": self.grace_s})
+            warden.begin({**job, "owner": self.machine._owner, "folder": self._folder, "grace_s": self.grace_s})
             if job["kind"] == "run":
                 warden.expect(lambda: warden.state.ready)
         except BaseException as error:
@@ -116,6 +146,7 @@ class WardedHost(ABC):
         return warden
 
     def _start(self, command: Command, log: Path, stdin: str | None = None) -> Warden:
+        self._keep_lanes()
         log.parent.mkdir(parents=True, exist_ok=True)
         env = {name: value for name, value in self.env.items() if name not in command.unset_env} | dict(command.env)
         argv, unset = list(command.argv), list(command.unset_env)
@@ -134,6 +165,21 @@ class WardedHost(ABC):
             with log.open("rb") as file:
                 file.seek(max(offset, log.stat().st_size - OUTPUT_LIMIT))
                 return Finished(exit_code, file.read().decode(errors="replace"))
+
+
+def visible(devices: Sequence[str]) -> dict[str, str]:
+    """HIP reads both lists, and vLLM insists that they agree. The order makes indexes those of nvidia-smi."""
+    if not devices:
+        return {}
+    listed = ",".join(devices)
+    return {"CUDA_VISIBLE_DEVICES": listed, "HIP_VISIBLE_DEVICES": listed, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
+
+
+def warden_from_input(python: str) -> tuple[list[str], bytes]:
+    """For a host that lacks our files: a command that any shell can quote, and the first bytes to send it."""
+    source = WARDEN.read_bytes()
+    bootstrap = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
+    return [python, *PYTHON_FLAGS, "-c", bootstrap, "servetune-warden"], source
 
 
 def free_port() -> int:

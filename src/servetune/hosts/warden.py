@@ -260,10 +260,15 @@ def lane(job: dict[str, Any]) -> None:
     import threading
 
     threading.Thread(target=take_locks, args=(job,), daemon=True).start()
+    hold(job)
+
+
+def hold(job: dict[str, Any]) -> None:
+    """Keeps a lane or a container for as long as servetune wants it, and after its death until its servers are gone."""
     if serve(job):
         tell(done=True)
         return
-    deadline = time.monotonic() + job["grace_s"] + 5  # servetune is gone, and the lane is busy until its servers are.
+    deadline = time.monotonic() + job["grace_s"] + 5
     while time.monotonic() < deadline and any(name.startswith(job["owner"]) for name in os.listdir(folder(job))):
         time.sleep(0.05)
 
@@ -275,7 +280,7 @@ def main() -> None:
         if job["kind"] == "reap":
             tell(answer=reap(job), done=True)
         else:
-            {"run": run, "lane": lane}[job["kind"]](job)
+            {"run": run, "lane": lane, "hold": hold}[job["kind"]](job)
     except OSError as error:
         tell(error=str(error))
 

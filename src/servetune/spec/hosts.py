@@ -1,11 +1,18 @@
 """The spec's `[[hosts]]`: where launches run."""
 
 import re
-from typing import Annotated
+from typing import Annotated, Self
 
-from pydantic import BeforeValidator, field_validator
+from pydantic import BeforeValidator, ValidationInfo, field_validator, model_validator
 
-from servetune.spec.section import Section
+from servetune.spec.section import Lowercase, OneOrMany, Section, SpecPath, beside_spec
+
+DESTINATION = re.compile(
+    r"(?:ssh://)?(?:(?P<user>\w[\w.@-]*)@)?(?P<host>\w[\w.-]*|\[[\w:.]+\])(?::(?P<port>[0-9]{1,5}))?"
+)
+MOUNT = re.compile(r"(?P<source>[^:]+)(?::(?P<target>/[^:]*))?(?::(?P<mode>ro|rw))?", re.IGNORECASE)
+
+Trimmed = Annotated[str, BeforeValidator(lambda value: value.strip() if isinstance(value, str) else value)]
 
 
 def _devices(value: object) -> object:
@@ -17,6 +24,22 @@ class HostSpec(Section):
 
     devices: Annotated[list[str], BeforeValidator(_devices)] = []
     """The accelerators to use, by index. Empty: all of them."""
+    ssh: Trimmed = ""
+    """Another machine: [user@]host[:port], or a Host of your SSH config. Empty: this one."""
+    ssh_config: SpecPath = ""
+    """The SSH config to read. Empty: ~/.ssh/config."""
+    folder: Trimmed = ""
+    """Where an SSH host keeps its copies of our files. Empty: ~/.cache/servetune."""
+    image: Trimmed = ""
+    """A Docker image to run everything in. Empty: no container."""
+    shm: Annotated[str, Lowercase] = "16g"
+    """The container's shared memory, such as 512m or 16g."""
+    mounts: Annotated[list[Trimmed], OneOrMany] = []
+    """More paths of the machine for the container, each PATH[:PATH_INSIDE][:ro]."""
+    python: Trimmed = ""
+    """A Python of 3.8 or later on the host, or in its image, for servetune's own use. Empty: python3."""
+    block: Trimmed = ""
+    """The name of a saved SSH or Docker host block. Keys given here override the block's."""
 
     @field_validator("devices")
     @classmethod
@@ -25,3 +48,42 @@ class HostSpec(Section):
         if wrong := [device for device in devices if not re.fullmatch(r"\s*[0-9]{1,3}\s*", device)]:
             raise ValueError(f"{wrong[0]!r} is not a device's index; write them as [0, 1]")
         return list(dict.fromkeys(str(int(device)) for device in devices))
+
+    @field_validator("ssh")
+    @classmethod
+    def _destination(cls, ssh: str) -> str:
+        match = DESTINATION.fullmatch(ssh)
+        if ssh and not (match and 0 < int(match["port"] or 22) < 65536):
+            raise ValueError(f"{ssh!r} is not [user@]host[:port]; options belong in your SSH config")
+        return ssh.removeprefix("ssh://")
+
+    @field_validator("shm")
+    @classmethod
+    def _size(cls, shm: str) -> str:
+        if not (match := re.fullmatch(r"([1-9][0-9]{0,6}) ?([mg])(?:i?b)?", shm)):
+            raise ValueError(f"{shm!r} is not a size; write it as 512m or 16g")
+        return match[1] + match[2]
+
+    @field_validator("mounts")
+    @classmethod
+    def _mounts(cls, mounts: list[str], info: ValidationInfo) -> list[str]:
+        whole = []
+        for mount in mounts:
+            if not (match := MOUNT.fullmatch(mount)):
+                raise ValueError(f"{mount!r} is not PATH[:PATH_INSIDE][:ro]")
+            source = match["source"]
+            if not source.startswith("/"):
+                if info.data.get("ssh"):
+                    raise ValueError(f"{source!r} is on another machine; give its absolute path there")
+                source = str(beside_spec(source, info))
+            if ":" in source:
+                raise ValueError(f"{source!r} has a colon in it; mount it through a link that has none")
+            whole.append(f"{source}:{match['target'] or source}:{(match['mode'] or 'rw').lower()}")
+        return whole
+
+    @model_validator(mode="after")
+    def _no_idle_keys(self) -> Self:
+        for key, needs in {"ssh_config": "ssh", "folder": "ssh", "mounts": "image", "shm": "image"}.items():
+            if getattr(self, key) != HostSpec.model_fields[key].default and not (getattr(self, needs) or self.block):
+                raise ValueError(f"{key!r} does nothing without {needs!r}; add that, or remove it")
+        return self

@@ -1,0 +1,69 @@
+"""What the SSH tunnel does to a streaming round, beside the same round sent straight to the server.
+
+With no --ssh it starts an sshd on loopback, which shows the tunnel's own cost without a network's. With --ssh, the
+server runs on that host, and the direct round is against a twin on this machine: the server sleeps, so they are alike.
+"""
+
+import argparse
+import contextlib
+import shutil
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from servetune.hosts import Command, Host, open_host
+from servetune.load import Endpoint, run_round, warm_up
+from servetune.spec.hosts import HostSpec
+from servetune.spec.workload import Workload
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "tests"))
+from support.fake import FAKE_SERVER
+from support.processes import eventually
+from support.services import running_sshd
+
+FIGURES = ("ttft_p50_ms", "ttft_p90_ms", "tpot_p50_ms", "output_tokens_per_s")
+
+
+def serve(stack: contextlib.ExitStack, host: Host, workspace: Path, token_ms: float) -> Endpoint:
+    stack.callback(host.close)
+    port, script = host.free_port(), host.push(Path(shutil.copy(FAKE_SERVER, workspace)))
+    flags = ["--port", str(port), "--token-ms", str(token_ms), "--prefill-ms", "0.2", "--no-prefix-cache"]
+    process = host.start(Command([host.python, script, *flags]), workspace / "server.log")
+    eventually(lambda: process.listens_on(port))
+    return Endpoint(stack.enter_context(host.reach(port)), "fake")
+
+
+def compare(endpoints: list[Endpoint], workload: Workload, repeats: int) -> None:
+    for endpoint in endpoints:
+        warm_up(endpoint, workload, seed=0)
+    pairs = [[run_round(endpoint, workload, seed=seed).metrics for endpoint in endpoints] for seed in range(repeats)]
+    assert not any(metrics.errors for pair in pairs for metrics in pair)
+    for figure in FIGURES:
+        direct, tunnel = (
+            statistics.median(getattr(metrics, figure) for metrics in side) for side in zip(*pairs, strict=True)
+        )
+        print(f"{workload.concurrency:>7}  {figure:<20}{direct:>10.1f}{tunnel:>10.1f}{tunnel / direct:>8.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--ssh", help="a host of your own")
+    parser.add_argument("--streams", type=int, nargs="+", default=[1, 16, 64, 256])
+    parser.add_argument("--tokens", type=int, default=64)
+    parser.add_argument("--token-ms", type=float, default=20)
+    parser.add_argument("--repeats", type=int, default=3)
+    flags = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        workspace = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        keys = {"ssh": flags.ssh} if flags.ssh else stack.enter_context(running_sshd()).keys
+        hosts = [open_host(spec, workspace=workspace, env={}) for spec in (HostSpec(), HostSpec(**keys))]
+        endpoints = [serve(stack, host, workspace, flags.token_ms) for host in hosts]
+        print(f"{'streams':>7}  {'median of':<20}{'direct':>10}{'tunnel':>10}{'ratio':>8}")
+        for streams in flags.streams:
+            workload = Workload(requests=3 * streams, concurrency=streams, input_tokens=256, output_tokens=flags.tokens)
+            compare(endpoints, workload, flags.repeats)
+
+
+if __name__ == "__main__":
+    main()

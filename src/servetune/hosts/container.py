@@ -1,0 +1,269 @@
+"""A Docker container as a host, on this machine or over SSH.
+
+One container serves all of a host's commands, so what one installs the next one finds. Its first process is a warden,
+and Docker removes it when that ends. It shares the machine's network and publishes no port.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+import tempfile
+import threading
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import docker
+import paramiko
+from docker.errors import APIError, DockerException, ImageNotFound
+from docker.transport import SSHHTTPAdapter
+from docker.types import DeviceRequest, LogConfig, Mount
+
+from servetune.errors import BadInput, HostError
+from servetune.hosts.connection import LOST
+from servetune.hosts.hardware import Accelerator, hardware
+from servetune.hosts.pace import Pace
+from servetune.hosts.process import Pipes, Warden
+from servetune.hosts.ssh import SshHost
+from servetune.hosts.warded import WardedHost, visible, warden_from_input
+from servetune.spec.hosts import HostSpec
+
+LABEL = "servetune.run"
+HAND_BACK_TIMEOUT_S = 600
+
+
+class AttachedPipes:
+    """Docker sends both output streams down one connection, in frames that say which is which."""
+
+    def __init__(self, attached: Any, log: Path) -> None:
+        self._attached, self._log = attached, log  # The SDK closes the connection when this object is dropped.
+        self._line: socket.socket | paramiko.Channel = getattr(attached, "_sock", attached)
+        self._line.settimeout(None)
+
+    def write(self, data: bytes) -> None:
+        self._line.sendall(data)
+
+    def lines(self) -> Iterator[bytes]:
+        pending = b""
+        with contextlib.suppress(*LOST), self._line.makefile("rb") as frames, self._log.open("ab", buffering=0) as log:
+            while len(header := frames.read(8)) == 8:
+                stream, size = struct.unpack(">BxxxL", header)
+                if stream == 2:
+                    log.write(frames.read(size))
+                else:
+                    *lines, pending = (pending + frames.read(size)).split(b"\n")
+                    yield from lines
+
+    def close(self) -> None:
+        with contextlib.suppress(*LOST), self._line:
+            self._line.shutdown(socket.SHUT_RDWR)
+
+
+class DockerHost(WardedHost):
+    leftover_s = 120
+    """A container of ours that is not running at this age is not about to be started."""
+
+    def __init__(
+        self,
+        spec: HostSpec,
+        machine: WardedHost,
+        workspace: Path,
+        env: Mapping[str, str],
+        shared: Sequence[Path],
+        pace: Pace,
+    ) -> None:
+        super().__init__(machine.name, env, ())
+        self.machine, self.patience_s, self.python = machine, machine.patience_s, spec.python or self.python
+        self._spec, self._workspace, self._pace = spec, workspace.absolute(), pace
+        self._shared = [path.absolute() for path in shared if not path.absolute().is_relative_to(self._workspace)]
+        self._running: tuple[docker.APIClient, str, Warden] | None = None
+        self._starting = threading.Lock()
+
+    def spawn_warden(self, log: Path) -> Pipes:
+        argv, source = warden_from_input(self.python)
+        with self._errors():
+            api, container = self._container()
+            pipes = AttachedPipes(api.exec_start(api.exec_create(container, argv, stdin=True), socket=True), log)
+            pipes.write(source)
+        return pipes
+
+    def free_port(self) -> int:
+        return self.machine.free_port()
+
+    def reach(self, port: int) -> contextlib.AbstractContextManager[str]:
+        return self.machine.reach(port)
+
+    def path(self, local: Path) -> str:
+        if not any(local.absolute().is_relative_to(top) for top in (self._workspace, *self._shared)):
+            raise HostError(f"{local} is not mounted in the container; put it in the workspace, {self._workspace}")
+        return self.machine.path(local)
+
+    def push(self, local: Path) -> str:
+        if isinstance(self.machine, SshHost):
+            self._hand_back(local)
+        self.machine.push(local)
+        return self.path(local)
+
+    def pull(self, local: Path) -> None:
+        self._hand_back(local)
+        self.machine.pull(local)
+
+    def reap(self) -> int:
+        stopped = self.machine.reap() + (super().reap() if self._is_up() else 0)
+        with self._errors(), contextlib.closing(self._connect()) as api, contextlib.suppress(APIError):
+            # Only a death between create and start leaves one. Docker refuses if another session is at it already.
+            pruned = api.prune_containers({"label": LABEL, "until": f"{self.leftover_s}s"})
+            stopped += len(pruned["ContainersDeleted"] or ())
+        return stopped
+
+    def close(self) -> None:
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.machine.close)
+            stack.callback(self._remove)
+            stack.callback(super().close)
+            with contextlib.suppress(HostError):
+                self._hand_back(self._workspace)
+
+    def _is_up(self) -> bool:
+        return bool(self._running and not self._running[2].lost and not self._running[2].state.done)
+
+    def _hand_back(self, local: Path) -> None:
+        if self._is_up():
+            self.call(hand_back, self.path(local), self.path(self._workspace), timeout_s=HAND_BACK_TIMEOUT_S)
+
+    def _remove(self) -> None:
+        if self._running:
+            (api, container, keeper), self._running = self._running, None
+            keeper.stop()
+            with contextlib.suppress(DockerException, HostError, *LOST), contextlib.closing(api):
+                api.wait(container, timeout=30, condition="removed")
+
+    def _container(self) -> tuple[docker.APIClient, str]:
+        with self._starting:
+            if not (self._running and self._is_up()):
+                self._remove()
+                self._running = self._start_container()
+            return self._running[:2]
+
+    def _start_container(self) -> tuple[docker.APIClient, str, Warden]:
+        argv, source = warden_from_input(self.python)
+        accelerator = hardware(self.machine).accelerator
+        # NVIDIA's runtime shows only the requested devices, and numbers them anew.
+        self.env |= visible(self._spec.devices) if accelerator != Accelerator.CUDA else {}
+        api = self._connect()
+        config = api.create_host_config(
+            auto_remove=True,
+            network_mode="host",
+            shm_size=self._spec.shm,
+            mounts=self._mounts(),
+            log_config=LogConfig(type="none"),
+            **device_options(accelerator, self._spec.devices),
+        )
+        try:
+            api.inspect_image(self._spec.image)
+        except ImageNotFound:
+            api.pull(self._spec.image)
+        self._pace.wait()
+        labels = {LABEL: self.env.get("SERVETUNE_RUN_ID", "")}
+        options: dict[str, Any] = {"stdin_open": True, "user": "0", "healthcheck": {"test": ["NONE"]}, "labels": labels}
+        container = api.create_container(self._spec.image, argv[1:], entrypoint=argv[:1], host_config=config, **options)
+        with tempfile.NamedTemporaryFile() as log, contextlib.ExitStack() as on_failure:
+            on_failure.callback(_discard, api, container["Id"])
+            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            pipes = AttachedPipes(api.attach_socket(container["Id"], streams), Path(log.name))
+            on_failure.callback(pipes.close)
+            api.start(container["Id"])
+            pipes.write(source)
+            keeper = self._job(Path(log.name), pipes, kind="hold")
+            on_failure.pop_all()
+        return api, container["Id"], keeper
+
+    def _mounts(self) -> list[Mount]:
+        """Each path has the same name inside as on the machine. The lanes' folder tells a lane when we are gone."""
+        self._workspace.mkdir(parents=True, exist_ok=True)
+        ours = self.machine.path(self._workspace)
+        self.machine.call(_make_folder, ours)
+        read_only = [self.machine.push(path) for path in self._shared]
+        if not isinstance(self.machine, SshHost):
+            read_only += [str(file) for path in self._shared for file in _linked_files(path)]
+        mounts = {path: (path, "ro") for path in read_only} | {path: (path, "rw") for path in (ours, self._folder)}
+        for source, target, mode in (mount.split(":") for mount in self._spec.mounts):
+            mounts[target] = (source, mode)
+        return [Mount(target, source, "bind", read_only=mode == "ro") for target, (source, mode) in mounts.items()]
+
+    def _connect(self) -> docker.APIClient:
+        if isinstance(self.machine, SshHost):
+            return _over_ssh(self.machine)
+        url = os.environ.get("DOCKER_HOST") or "unix:///var/run/docker.sock"
+        if not url.startswith("unix://"):
+            raise BadInput(
+                "DOCKER_HOST is not a unix:// socket; unset it, and name that machine with `ssh` in [[hosts]]"
+            )
+        return docker.APIClient(url)
+
+    @contextlib.contextmanager
+    def _errors(self) -> Iterator[None]:
+        try:
+            yield
+        except APIError as error:
+            raise HostError(f"{self.name}: Docker could not run {self._spec.image}: {error.explanation}") from error
+        except (DockerException, *LOST) as error:
+            raise HostError(
+                f"{self.name}: Docker does not answer; is it running, and may you use it? {error}"
+            ) from error
+
+
+def device_options(accelerator: Accelerator, devices: Sequence[str]) -> dict[str, Any]:
+    if accelerator == Accelerator.ROCM:
+        return {"devices": ["/dev/kfd", "/dev/dri"]}
+    if accelerator == Accelerator.CUDA:
+        request = DeviceRequest(device_ids=list(devices), count=0 if devices else -1, capabilities=[["gpu"]])
+        return {"device_requests": [request]}
+    return {}
+
+
+def _over_ssh(machine: SshHost) -> docker.APIClient:
+    """The SDK's own SSH client knows no jump hosts, so it is lent our sessions."""
+
+    class Api(docker.APIClient):
+        def mount(self, prefix: Any, adapter: Any) -> None:
+            if isinstance(adapter, SSHHTTPAdapter):
+                adapter.ssh_client = SimpleNamespace(get_transport=lambda: machine, close=lambda: None)
+            super().mount(prefix, adapter)
+
+    return Api("ssh://machine", use_ssh_client=True, max_pool_size=1)
+
+
+def _discard(api: docker.APIClient, container: str) -> None:
+    with contextlib.suppress(DockerException, HostError, *LOST), contextlib.closing(api):
+        api.remove_container(container, force=True)
+
+
+def _linked_files(top: Path) -> list[Path]:
+    """A Hugging Face snapshot holds only links to files beside it."""
+    targets = (link.resolve() for link in top.rglob("*") if link.is_symlink() and not link.readlink().is_absolute())
+    return [file for file in targets if file.is_file() and not file.is_relative_to(top.resolve())]
+
+
+def _make_folder(folder: str) -> None:
+    """Runs on the machine."""
+    from pathlib import Path
+
+    Path(folder).mkdir(parents=True, exist_ok=True)
+
+
+def hand_back(top: str, workspace: str) -> None:
+    """Runs in the container, as root. Gives what it wrote to the workspace's owner, who could not else delete it."""
+    import contextlib
+    import os
+    from pathlib import Path
+
+    owner = Path(workspace).stat()
+    below = (Path(folder, name) for folder, folders, files in os.walk(top) for name in folders + files)
+    for path in (Path(top), *below) if owner.st_uid else ():
+        with contextlib.suppress(OSError):
+            about = path.lstat()
+            if about.st_uid == 0 and (about.st_nlink == 1 or path.is_dir()):  # A hard link is also someone else's file.
+                os.lchown(path, owner.st_uid, owner.st_gid)

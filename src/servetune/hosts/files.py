@@ -1,0 +1,92 @@
+"""Both halves of moving a folder. Each function stands alone, since it runs here or, through `call`, on the host.
+
+A listing maps a path ("" for the top) to [kind, size, mtime in ns, mode, link target]. A bundle is the listed files'
+bytes end to end, so that a thousand small files cost one round trip.
+"""
+
+from typing import IO, Any
+
+Listing = dict[str, list[Any]]
+
+
+def scan(top: str) -> Listing:
+    """Links stay links, but for a relative one to a file outside, as in a Hugging Face snapshot: that is its file."""
+    import os
+    import stat
+    from pathlib import Path
+
+    root, listing = Path(top).resolve(), {}
+    todo = [""] if root.exists() else []
+    while todo:
+        name = todo.pop()
+        path = root / name
+        if path.is_symlink():
+            target = os.readlink(path)  # noqa: PTH115 (the host may have Python 3.8)
+            end = Path(os.path.normpath(path.parent / target))
+            inside = next((end.relative_to(base) for base in (root, Path(top)) if base in (end, *end.parents)), None)
+            if inside or target.startswith("/") or not path.is_file():
+                relative = os.path.relpath(root / inside, path.parent) if inside and target[0] == "/" else target
+                listing[name] = ["link", 0, 0, 0, relative]
+                continue
+        about = path.stat()
+        if stat.S_ISDIR(about.st_mode):
+            listing[name] = ["folder", 0, 0, about.st_mode & 0o777 | 0o700, ""]
+            todo += [str(Path(name, child.name)) for child in path.iterdir()]
+        elif stat.S_ISREG(about.st_mode):
+            listing[name] = ["file", about.st_size, about.st_mtime_ns, about.st_mode & 0o777, ""]
+    return listing
+
+
+def pack(top: str, listing: Listing, bundle: str | IO[bytes]) -> None:
+    from pathlib import Path
+
+    with Path(bundle).open("wb") if isinstance(bundle, str) else bundle as out:
+        for name, (kind, left, *_) in sorted(listing.items()):
+            if kind != "file":
+                continue
+            with Path(top, name).open("rb") as file:
+                while left:
+                    if not (data := file.read(min(left, 1 << 20))):
+                        raise OSError(f"{file.name} shrank while it was being copied")
+                    out.write(data)
+                    left -= len(data)
+
+
+def unpack(top: str, listing: Listing, bundle: str, remove: list[str]) -> Listing:
+    """Returns the listing as it was written. A replaced file gets the present time, so that make sees it changed."""
+    import contextlib
+    import os
+    import shutil
+    from pathlib import Path
+
+    root, written = Path(top).resolve(), {}
+    root.parent.mkdir(parents=True, exist_ok=True)
+    for path in (root / name for name in sorted(remove, reverse=True)):
+        with contextlib.suppress(OSError):  # A folder stays while the host has something of its own in it.
+            path.rmdir() if path.is_dir() and not path.is_symlink() else path.unlink()
+    with Path(bundle).open("rb") as source:
+        for name, (kind, size, mtime, mode, target) in sorted(listing.items()):
+            path = root / name
+            if name and (path.name == ".." or root not in (path.parent.resolve() / path.name).parents):
+                raise OSError(f"{name} lies outside {top}")
+            replaced, was_folder = path.exists(), path.is_dir() and not path.is_symlink()
+            if was_folder != (kind == "folder"):
+                shutil.rmtree(path) if was_folder else path.unlink(missing_ok=True)
+            part = path.parent / f".{os.urandom(8).hex()}.part"
+            if kind == "folder":
+                path.mkdir(exist_ok=True)
+                path.chmod(mode)
+            elif kind == "link":
+                part.symlink_to(target)
+                part.replace(path)
+            else:
+                with part.open("wb") as file:
+                    while file.tell() < size:
+                        if not file.write(source.read(min(size - file.tell(), 1 << 20))):
+                            raise OSError(f"the copy of {path} was cut off")
+                part.chmod(mode)
+                if not replaced:
+                    os.utime(part, ns=(mtime, mtime))
+                mtime = part.replace(path).stat().st_mtime_ns
+            written[name] = [kind, size, mtime, mode, target]
+    return written

@@ -1,0 +1,39 @@
+"""Spaces out a run's connections and container starts, which sshd and dockerd drop or stall on in a rush."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+from filelock import FileLock
+
+from servetune.records import digest
+
+LONGEST_WAIT_S = 300
+"""A turn further off than this was booked before the clock was set back."""
+
+
+@dataclass(frozen=True)
+class Pace:
+    """All processes of a run share one queue, kept in a file. No other run waits in it."""
+
+    workspace: Path
+    run_id: str
+    interval_s: float = 0.25
+    burst: int = 8
+    """sshd begins to drop connections when ten are logging in."""
+
+    def book(self, now: float) -> float:
+        """Takes the next turn, and returns the seconds until it comes."""
+        queue = self.workspace / "hosts" / f"{digest(self.run_id)}.pace"
+        queue.parent.mkdir(parents=True, exist_ok=True)
+        with FileLock(queue.with_suffix(".lock")):
+            try:
+                backlog_s = max(0, float(queue.read_text()) - now)
+            except (FileNotFoundError, ValueError):
+                backlog_s = 0
+            backlog_s = backlog_s if backlog_s <= LONGEST_WAIT_S else 0
+            queue.write_text(repr(now + backlog_s + self.interval_s))
+        return max(0, backlog_s - (self.burst - 1) * self.interval_s)
+
+    def wait(self) -> None:
+        time.sleep(self.book(time.time()))
