@@ -5,18 +5,17 @@ import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from servetune.planning.bench import Role, Sample
-from servetune.planning.lab import Lab, Launch
+from servetune.planning.bench import Role
+from servetune.planning.lab import Figure, Lab, Launch
 from servetune.variants import Stack
 from servetune.verdicts import Verdict
 from servetune.verdicts.estimates import ALPHA, FEWEST_PAIRS, LOOKS, Estimate, alpha_spent, log_ratio, percent
 
 STALL_FACTOR = 1.8
 GUARD_PCT = 5
-Metric = Callable[[Sample], float | None]
-GUARDED: dict[str, Metric] = {
-    "throughput": lambda sample: sample.throughput,
-    "p90 interactivity": lambda sample: sample.interactivity_p90,
+GUARDED: dict[str, Figure] = {
+    "throughput": lambda launch: launch.score and launch.sample.throughput,
+    "p90 interactivity": lambda launch: launch.score and launch.sample.interactivity_p90,
 }
 """What a winner on interactivity may not lose."""
 
@@ -60,12 +59,11 @@ class Comparison:
         self._start = len(self.lab.launches)
         self._bar = log_ratio(self.lab.budget.keep_pct)
 
-    def run(self) -> Outcome:
+    def run(self, between: Callable[[], object]) -> Outcome:
         spent = 0.0
         for look in [*(n for n in LOOKS if n < self.planned), self.planned]:
-            if fault := self._collect(look):
-                verdict = Verdict.REFUSED if fault.sample.refusal and not fault.sample.failure else Verdict.UNMEASURED
-                return self._outcome(verdict, fault.fault or "", fault=fault)
+            if fault := self._collect(look, between):
+                return self._outcome(fault.verdict, fault.fault or "", fault=fault)
             if len(self.pairs) < FEWEST_PAIRS:
                 return self._too_few()
             last = look == self.planned or len(self.pairs) < look or self._affordable() < 1
@@ -83,7 +81,7 @@ class Comparison:
     def _affordable(self) -> int:
         return (self.lab.left - self.reserve) // 2
 
-    def _collect(self, wanted: int) -> Launch | None:
+    def _collect(self, wanted: int, between: Callable[[], object]) -> Launch | None:
         """Runs pairs until there are enough, or no more can be had. Returns a launch that rules the new stack out."""
         while (count := min(wanted - len(self.pairs), self._affordable(), self.lab.purse.hosts)) > 0:
             for new, old in self.lab.pairs(self.new, self.old, count, self.role, f"{self.role}-{self._start}"):
@@ -94,6 +92,7 @@ class Comparison:
                     self.run_again += 1
                 elif new.score and old.score:
                     self.pairs.append((new, old))
+            between()
             if self._failures(self.old) > 2:
                 break
         return None
@@ -112,8 +111,8 @@ class Comparison:
         return self._outcome(Verdict.UNCONFIRMED, f"the budget ended before {FEWEST_PAIRS} fresh pairs were done")
 
     def _win(self, estimate: Estimate) -> Outcome:
-        for name, metric in GUARDED.items() if self.guarded else ():
-            figures = [(metric(new.sample), metric(old.sample)) for new, old in self.pairs]
+        for name, figure in GUARDED.items() if self.guarded else ():
+            figures = [(figure(new), figure(old)) for new, old in self.pairs]
             ratios = [math.log(new / old) for new, old in figures if new and old]
             if not ratios:
                 return self._outcome(Verdict.REFUSED, f"{self._figure()}, but its {name} could not be checked")

@@ -2,13 +2,14 @@
 
 import random
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 from servetune.planning.bench import Bench, Order, Role, Sample
-from servetune.planning.shares import affordable
+from servetune.planning.shares import MARGIN, affordable
 from servetune.spec.budget import Budget
 from servetune.variants import Candidate, Stack
+from servetune.verdicts import Verdict
 
 
 @dataclass(frozen=True)
@@ -30,8 +31,16 @@ class Launch:
             return None
         return self.sample.failure or self.sample.refusal or (None if self.score else "the launch gave no score")
 
+    @property
+    def verdict(self) -> Verdict:
+        """What its fault makes of a candidate."""
+        return Verdict.REFUSED if self.sample.refusal and not self.sample.failure else Verdict.UNMEASURED
+
     def holds(self, candidate: Candidate) -> bool:
         return any(member.name == candidate.name for member in self.order.stack)
+
+
+Figure = Callable[[Launch], float | None]
 
 
 class Lab:
@@ -51,6 +60,18 @@ class Lab:
         if any(launch.sample.out_of_time for launch in self.launches):
             return 0
         return affordable(self.purse, self.budget.minutes)
+
+    def read_purse(self) -> None:
+        self.purse = self.bench.purse()
+
+    def minutes(self, launches: int) -> float:
+        return launches * (self.purse.launch_minutes or 0) * MARGIN / self.purse.hosts
+
+    def too_dear(self, needed: int, free: int) -> str:
+        """Says what is needed and what is left, in the unit of the limit that binds."""
+        if self.purse.minutes_left is None or self.purse.launches_left == self.left:
+            return f"it needs {needed} launch{'es' * (needed > 1)}, and the budget has {max(0, free)} left for it"
+        return f"it needs {self.minutes(needed):.2f} minutes, and the budget has {self.minutes(max(0, free)):.2f} left for it"
 
     def screen(self, stacks: Sequence[Stack], role: Role) -> list[Launch]:
         """One launch of each stack. All screening shares its prompts, so that they add no noise."""
@@ -75,5 +96,5 @@ class Lab:
         answers = zip(groups, self.bench.measure(groups), strict=True)
         done = [[Launch(*both) for both in zip(orders, samples, strict=True)] for orders, samples in answers]
         self.launches += [launch for group in done for launch in group]
-        self.purse = self.bench.purse()
+        self.read_purse()
         return done

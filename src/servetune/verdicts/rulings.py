@@ -39,5 +39,7 @@ class Headline(Record):
     interval_pct: tuple[float, float] | None = None
     launches: tuple[str, ...] = ()
     reason: str
+    scores: tuple[float, ...] = ()
+    """Of the launches of the final stack, or of the baseline if the defaults stand."""
     overturned: tuple[Ruling, ...] = ()
     """The keeps that a failed final comparison took back. The bench has been given these too."""

@@ -1,0 +1,37 @@
+"""A stack over a ladder of concurrencies: what it trades, and how much load it bears."""
+
+from collections.abc import Sequence
+
+from servetune.records import Record
+
+
+class Rung(Record):
+    concurrency: int
+    throughput: float | None = None
+    interactivity: float | None = None
+    fault: str | None = None
+    """Why its launch failed, or the gate or limit that it did not meet."""
+
+
+class Curve(Record):
+    rungs: tuple[Rung, ...]
+    frontier: tuple[int, ...]
+    """The concurrencies that no other beats on both throughput and interactivity."""
+    highest_load: int | None
+    """The top of the rungs that all meet the limits. None if the lowest does not."""
+
+
+def curve(rungs: Sequence[Rung]) -> Curve:
+    ladder = sorted(rungs, key=lambda rung: rung.concurrency)
+    points = {r.concurrency: (r.throughput, r.interactivity) for r in ladder if r.throughput and r.interactivity}
+    frontier = [
+        concurrency
+        for concurrency, (x, y) in points.items()
+        if not any(a >= x and b >= y and (a, b) != (x, y) for a, b in points.values())
+    ]
+    highest = None
+    for rung in ladder:
+        if rung.fault or rung.concurrency not in points:
+            break
+        highest = rung.concurrency
+    return Curve(rungs=tuple(ladder), frontier=tuple(frontier), highest_load=highest)
