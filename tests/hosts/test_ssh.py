@@ -37,6 +37,10 @@ def works(host):
     return host.run(python(host, "print('hello')"), 30).output == "hello\n"
 
 
+def connect(url):
+    return socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 30)
+
+
 def its_sshd(mark):
     """The process of the tests' sshd that serves the connection under which this command runs."""
     return next(parent for parent in marked(mark)[0].parents() if parent.name().startswith("sshd"))
@@ -88,9 +92,8 @@ def test_a_broken_tunnel_is_a_lost_host(host):
 
 
 def test_a_tunnel_to_a_closed_port_hangs_up(host):
-    with host.reach(host.free_port()) as url:
-        with socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])), 30) as client:
-            assert client.recv(1) == b""
+    with host.reach(host.free_port()) as url, connect(url) as client:
+        assert client.recv(1) == b""
 
 
 def test_an_sshd_that_forwards_nothing_says_so(opener):
@@ -131,7 +134,7 @@ def test_jump_hosts_and_proxy_commands(configured, sshd):
     inner += f"UserKnownHostsFile {sshd.folder}/known_hosts\n"
     host = configured(inner + "ProxyJump box,box", "inner")
     assert works(host)
-    with host.reach(sshd.port) as url, socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2]))) as client:
+    with host.reach(sshd.port) as url, connect(url) as client:
         assert client.recv(4) == b"SSH-"
     assert works(configured(inner + f"ProxyCommand {program('ssh')} -F {sshd.folder}/config -W %h:%p box", "inner"))
     with pytest.raises(BadInput, match="leads back to itself"):

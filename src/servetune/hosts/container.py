@@ -23,6 +23,7 @@ from docker.types import DeviceRequest, LogConfig, Mount
 
 from servetune.errors import BadInput, HostError
 from servetune.hosts.connection import LOST
+from servetune.hosts.files import hand_back, make_folder
 from servetune.hosts.hardware import Accelerator, hardware
 from servetune.hosts.pace import Pace
 from servetune.hosts.process import Pipes, Warden
@@ -149,10 +150,21 @@ class DockerHost(WardedHost):
 
     def _start_container(self) -> tuple[docker.APIClient, str, Warden]:
         argv, source = warden_from_input(self.python)
+        with tempfile.NamedTemporaryFile() as log, contextlib.ExitStack() as on_failure:
+            api = on_failure.enter_context(contextlib.closing(self._connect()))
+            container = self._create(api, argv)
+            on_failure.callback(_discard, api, container)
+            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
+            pipes = AttachedPipes(api.attach_socket(container, streams), Path(log.name))
+            on_failure.callback(pipes.close)
+            api.start(container)
+            pipes.write(source)
+            keeper = self._job(Path(log.name), pipes, kind="hold")
+            on_failure.pop_all()
+        return api, container, keeper
+
+    def _create(self, api: docker.APIClient, argv: list[str]) -> str:
         accelerator = hardware(self.machine).accelerator
-        # NVIDIA's runtime shows only the requested devices, and numbers them anew.
-        self.env |= visible(self._spec.devices) if accelerator != Accelerator.CUDA else {}
-        api = self._connect()
         config = api.create_host_config(
             auto_remove=True,
             network_mode="host",
@@ -166,25 +178,25 @@ class DockerHost(WardedHost):
         except ImageNotFound:
             api.pull(self._spec.image)
         self._pace.wait()
-        labels = {LABEL: self.env.get("SERVETUNE_RUN_ID", "")}
-        options: dict[str, Any] = {"stdin_open": True, "user": "0", "healthcheck": {"test": ["NONE"]}, "labels": labels}
-        container = api.create_container(self._spec.image, argv[1:], entrypoint=argv[:1], host_config=config, **options)
-        with tempfile.NamedTemporaryFile() as log, contextlib.ExitStack() as on_failure:
-            on_failure.callback(_discard, api, container["Id"])
-            streams = dict.fromkeys(("stdin", "stdout", "stderr", "stream"), 1)
-            pipes = AttachedPipes(api.attach_socket(container["Id"], streams), Path(log.name))
-            on_failure.callback(pipes.close)
-            api.start(container["Id"])
-            pipes.write(source)
-            keeper = self._job(Path(log.name), pipes, kind="hold")
-            on_failure.pop_all()
-        return api, container["Id"], keeper
+        created = api.create_container(
+            self._spec.image,
+            entrypoint=argv[:1],
+            command=argv[1:],
+            # NVIDIA's runtime shows only the requested devices, and numbers them anew.
+            environment={} if accelerator == Accelerator.CUDA else visible(self._spec.devices),
+            user="0",
+            stdin_open=True,
+            healthcheck={"test": ["NONE"]},
+            labels={LABEL: self.env.get("SERVETUNE_RUN_ID", "")},
+            host_config=config,
+        )
+        return str(created["Id"])
 
     def _mounts(self) -> list[Mount]:
         """Each path has the same name inside as on the machine. The lanes' folder tells a lane when we are gone."""
         self._workspace.mkdir(parents=True, exist_ok=True)
         ours = self.machine.path(self._workspace)
-        self.machine.call(_make_folder, ours)
+        self.machine.call(make_folder, ours)
         read_only = [self.machine.push(path) for path in self._shared]
         if not isinstance(self.machine, SshHost):
             read_only += [str(file) for path in self._shared for file in _linked_files(path)]
@@ -237,7 +249,7 @@ def _over_ssh(machine: SshHost) -> docker.APIClient:
 
 
 def _discard(api: docker.APIClient, container: str) -> None:
-    with contextlib.suppress(DockerException, HostError, *LOST), contextlib.closing(api):
+    with contextlib.suppress(DockerException, HostError, *LOST):
         api.remove_container(container, force=True)
 
 
@@ -245,25 +257,3 @@ def _linked_files(top: Path) -> list[Path]:
     """A Hugging Face snapshot holds only links to files beside it."""
     targets = (link.resolve() for link in top.rglob("*") if link.is_symlink() and not link.readlink().is_absolute())
     return [file for file in targets if file.is_file() and not file.is_relative_to(top.resolve())]
-
-
-def _make_folder(folder: str) -> None:
-    """Runs on the machine."""
-    from pathlib import Path
-
-    Path(folder).mkdir(parents=True, exist_ok=True)
-
-
-def hand_back(top: str, workspace: str) -> None:
-    """Runs in the container, as root. Gives what it wrote to the workspace's owner, who could not else delete it."""
-    import contextlib
-    import os
-    from pathlib import Path
-
-    owner = Path(workspace).stat()
-    below = (Path(folder, name) for folder, folders, files in os.walk(top) for name in folders + files)
-    for path in (Path(top), *below) if owner.st_uid else ():
-        with contextlib.suppress(OSError):
-            about = path.lstat()
-            if about.st_uid == 0 and (about.st_nlink == 1 or path.is_dir()):  # A hard link is also someone else's file.
-                os.lchown(path, owner.st_uid, owner.st_gid)

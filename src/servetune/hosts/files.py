@@ -1,4 +1,4 @@
-"""Both halves of moving a folder. Each function stands alone, since it runs here or, through `call`, on the host.
+"""Work on a host's files. Each function stands alone, since it runs here or, through `call`, on the host.
 
 A listing maps a path ("" for the top) to [kind, size, mtime in ns, mode, link target]. A bundle is the listed files'
 bytes end to end, so that a thousand small files cost one round trip.
@@ -90,3 +90,27 @@ def unpack(top: str, listing: Listing, bundle: str, remove: list[str]) -> Listin
                 mtime = part.replace(path).stat().st_mtime_ns
             written[name] = [kind, size, mtime, mode, target]
     return written
+
+
+def make_folder(folder: str) -> str:
+    """A relative path starts at home. Returns the absolute one."""
+    from pathlib import Path
+
+    path = Path.home() / Path(folder).expanduser()
+    path.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return str(path.resolve())
+
+
+def hand_back(top: str, workspace: str) -> None:
+    """Runs in the container, as root. Gives what it wrote to the workspace's owner, who could not else delete it."""
+    import contextlib
+    import os
+    from pathlib import Path
+
+    owner = Path(workspace).stat()
+    below = (Path(folder, name) for folder, folders, files in os.walk(top) for name in folders + files)
+    for path in (Path(top), *below) if owner.st_uid else ():
+        with contextlib.suppress(OSError):
+            about = path.lstat()
+            if about.st_uid == 0 and (about.st_nlink == 1 or path.is_dir()):  # A hard link is also someone else's file.
+                os.lchown(path, owner.st_uid, owner.st_gid)

@@ -18,7 +18,7 @@ from filelock import FileLock
 
 from servetune.errors import HostError
 from servetune.hosts.connection import LOST, TIMEOUT_S, Connection
-from servetune.hosts.files import Listing, pack, scan, unpack
+from servetune.hosts.files import Listing, make_folder, pack, scan, unpack
 from servetune.hosts.pace import Pace
 from servetune.hosts.process import Pipes
 from servetune.hosts.tunnel import tunnel
@@ -139,7 +139,7 @@ class SshHost(WardedHost):
 
     @functools.cached_property
     def _root(self) -> str:
-        return str(self.call(_make_folder, self._spec.folder or "~/.cache/servetune"))
+        return str(self.call(make_folder, self._spec.folder or "~/.cache/servetune"))
 
     @functools.cached_property
     def _state(self) -> Path:
@@ -192,12 +192,3 @@ class SshHost(WardedHost):
             yield
         except (*LOST, paramiko.SFTPError) as error:
             raise HostError(f"{self.name}: {str(error) or 'the connection broke'}") from error
-
-
-def _make_folder(folder: str) -> str:
-    """Runs on the host."""
-    from pathlib import Path
-
-    path = Path.home() / Path(folder).expanduser()
-    path.mkdir(mode=0o700, parents=True, exist_ok=True)
-    return str(path.resolve())

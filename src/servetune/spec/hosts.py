@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Self
 
-from pydantic import BeforeValidator, ValidationInfo, field_validator, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
 from servetune.spec.section import Lowercase, OneOrMany, Section, SpecPath, beside_spec
 
@@ -22,7 +22,7 @@ def _devices(value: object) -> object:
 class HostSpec(Section):
     """Where launches run. With no keys, this machine."""
 
-    devices: Annotated[list[str], BeforeValidator(_devices)] = []
+    devices: Annotated[list[str], BeforeValidator(_devices)] = Field([])
     """The accelerators to use, by index. Empty: all of them."""
     ssh: Trimmed = ""
     """Another machine: [user@]host[:port], or a Host of your SSH config. Empty: this one."""
@@ -34,7 +34,7 @@ class HostSpec(Section):
     """A Docker image to run everything in. Empty: no container."""
     shm: Annotated[str, Lowercase] = "16g"
     """The container's shared memory, such as 512m or 16g."""
-    mounts: Annotated[list[Trimmed], OneOrMany] = []
+    mounts: Annotated[list[Trimmed], OneOrMany] = Field([])
     """More paths of the machine for the container, each PATH[:PATH_INSIDE][:ro]."""
     python: Trimmed = ""
     """A Python of 3.8 or later on the host, or in its image, for servetune's own use. Empty: python3."""
