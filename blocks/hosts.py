@@ -49,11 +49,11 @@ def resolve(spec: HostSpec) -> HostSpec:
     if not spec.block:
         return spec
     slug, _, name = spec.block.lower().rpartition("/")
-    found = []
+    found: list[_HostBlock] = []
     for kind in HOST_BLOCKS:
         if slug in ("", kind.get_block_type_slug()):
             with contextlib.suppress(ValueError):  # Prefect's word for a block that is not there.
-                found.append(kind.load(name, _sync=True))
+                found.append(kind.load(name, _sync=True))  # type: ignore[call-arg, arg-type]
     if len(found) != 1:
         mend = f"write {found[0].get_block_type_slug()}/{name}" if found else "save one on Prefect's Blocks page"
         raise BadInput(f"hosts.block: {len(found) or 'no'} host blocks are named {spec.block!r}; {mend}")

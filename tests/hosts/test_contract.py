@@ -214,6 +214,14 @@ def test_a_shared_snapshot_of_links_is_readable(opener, keys, tmp_path):
     assert host.run(python(host, "print(open('model.gguf').read())", cwd=host.push(snapshot)), 30).output == "weights\n"
 
 
+def test_a_shared_folder_may_hold_the_workspace(opener, keys, workspace):
+    (script := workspace.parent / "serve.py").write_text("open('written', 'w')")
+    host = opener(keys, shared=[workspace.parent])
+    assert host.run(Command([host.python, host.push(script)], cwd=host.push(workspace)), 30).exit_code == 0
+    host.pull(workspace / "written")
+    assert (workspace / "written").exists()
+
+
 def test_after_our_kill_9_the_lane_is_free_and_the_tree_is_gone(host, owner, mark):
     owner.kill()
     assert owner.stdout.read() == b""

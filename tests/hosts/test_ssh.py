@@ -96,11 +96,11 @@ def test_a_tunnel_to_a_closed_port_hangs_up(host):
         assert client.recv(1) == b""
 
 
-def test_an_sshd_that_forwards_nothing_says_so(opener):
-    with running_sshd("AllowTcpForwarding no") as strict, pytest.raises(HostError, match="AllowTcpForwarding"):
-        host = opener(strict.keys)
-        with host.reach(host.free_port()):
-            pass
+def test_an_sshd_that_forwards_nothing_and_gives_no_terminal_will_do(opener):
+    with running_sshd("DisableForwarding yes", "PermitTTY no") as strict:
+        with opener(strict.keys).reach(strict.port) as url, connect(url) as client:
+            assert client.recv(4) == b"SSH-"
+        eventually(lambda: not [relay for relay in marked("servetune-relay") if str(strict.port) in relay.cmdline()])
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ from servetune.hosts.hardware import Accelerator, hardware
 from servetune.hosts.pace import Pace
 from servetune.hosts.process import Pipes, Warden
 from servetune.hosts.ssh import SshHost
-from servetune.hosts.warded import WardedHost, visible, warden_from_input
+from servetune.hosts.warded import WARDEN, WardedHost, script_from_input, visible
 from servetune.spec.hosts import HostSpec
 
 LABEL = "servetune.run"
@@ -83,10 +83,11 @@ class DockerHost(WardedHost):
         self._starting = threading.Lock()
 
     def spawn_warden(self, log: Path) -> Pipes:
-        argv, source = warden_from_input(self.python)
+        argv, source = script_from_input(self.python, WARDEN)
         with self._errors():
             api, container = self._container()
-            pipes = AttachedPipes(api.exec_start(api.exec_create(container, argv, stdin=True), socket=True), log)
+            execution = api.exec_create(container, argv, stdin=True)["Id"]
+            pipes = AttachedPipes(api.exec_start(execution, socket=True), log)
             pipes.write(source)
         return pipes
 
@@ -97,15 +98,14 @@ class DockerHost(WardedHost):
         return self.machine.reach(port)
 
     def path(self, local: Path) -> str:
-        if not any(local.absolute().is_relative_to(top) for top in (self._workspace, *self._shared)):
-            raise HostError(f"{local} is not mounted in the container; put it in the workspace, {self._workspace}")
         return self.machine.path(local)
 
     def push(self, local: Path) -> str:
+        if not any(local.absolute().is_relative_to(top) for top in (self._workspace, *self._shared)):
+            raise HostError(f"{local} is not mounted in the container; put it in the workspace, {self._workspace}")
         if isinstance(self.machine, SshHost):
             self._hand_back(local)
-        self.machine.push(local)
-        return self.path(local)
+        return self.machine.push(local)
 
     def pull(self, local: Path) -> None:
         self._hand_back(local)
@@ -115,7 +115,7 @@ class DockerHost(WardedHost):
         stopped = self.machine.reap() + (super().reap() if self._is_up() else 0)
         with self._errors(), contextlib.closing(self._connect()) as api, contextlib.suppress(APIError):
             # Only a death between create and start leaves one. Docker refuses if another session is at it already.
-            pruned = api.prune_containers({"label": LABEL, "until": f"{self.leftover_s}s"})
+            pruned = api.prune_containers({"label": LABEL, "until": f"{self.leftover_s}s"})  # type: ignore[no-untyped-call]
             stopped += len(pruned["ContainersDeleted"] or ())
         return stopped
 
@@ -131,7 +131,7 @@ class DockerHost(WardedHost):
         return bool(self._running and not self._running[2].lost and not self._running[2].state.done)
 
     def _hand_back(self, local: Path) -> None:
-        if self._is_up():
+        if self._is_up() and local.absolute().is_relative_to(self._workspace):
             self.call(hand_back, self.path(local), self.path(self._workspace), timeout_s=HAND_BACK_TIMEOUT_S)
 
     def _remove(self) -> None:
@@ -149,7 +149,7 @@ class DockerHost(WardedHost):
             return self._running[:2]
 
     def _start_container(self) -> tuple[docker.APIClient, str, Warden]:
-        argv, source = warden_from_input(self.python)
+        argv, source = script_from_input(self.python, WARDEN)
         with tempfile.NamedTemporaryFile() as log, contextlib.ExitStack() as on_failure:
             api = on_failure.enter_context(contextlib.closing(self._connect()))
             container = self._create(api, argv)
@@ -174,7 +174,7 @@ class DockerHost(WardedHost):
             **device_options(accelerator, self._spec.devices),
         )
         try:
-            api.inspect_image(self._spec.image)
+            api.inspect_image(self._spec.image)  # type: ignore[no-untyped-call]
         except ImageNotFound:
             api.pull(self._spec.image)
         self._pace.wait()
@@ -194,12 +194,13 @@ class DockerHost(WardedHost):
 
     def _mounts(self) -> list[Mount]:
         """Each path has the same name inside as on the machine. The lanes' folder tells a lane when we are gone."""
-        self._workspace.mkdir(parents=True, exist_ok=True)
         ours = self.machine.path(self._workspace)
-        self.machine.call(make_folder, ours)
-        read_only = [self.machine.push(path) for path in self._shared]
-        if not isinstance(self.machine, SshHost):
-            read_only += [str(file) for path in self._shared for file in _linked_files(path)]
+        if isinstance(self.machine, SshHost):  # Copies arrive later, and a mounted file would miss its replacement.
+            folders = read_only = [self.machine.path(path if path.is_dir() else path.parent) for path in self._shared]
+        else:
+            folders, read_only = [], [str(path) for top in self._shared for path in (top, *_linked_files(top))]
+        for folder in (ours, *folders):
+            self.machine.call(make_folder, folder)
         mounts = {path: (path, "ro") for path in read_only} | {path: (path, "rw") for path in (ours, self._folder)}
         for source, target, mode in (mount.split(":") for mount in self._spec.mounts):
             mounts[target] = (source, mode)
@@ -242,7 +243,7 @@ def _over_ssh(machine: SshHost) -> docker.APIClient:
     class Api(docker.APIClient):
         def mount(self, prefix: Any, adapter: Any) -> None:
             if isinstance(adapter, SSHHTTPAdapter):
-                adapter.ssh_client = SimpleNamespace(get_transport=lambda: machine, close=lambda: None)
+                adapter.ssh_client = SimpleNamespace(get_transport=lambda: machine, close=lambda: None)  # type: ignore[assignment]
             super().mount(prefix, adapter)
 
     return Api("ssh://machine", use_ssh_client=True, max_pool_size=1)
@@ -255,5 +256,6 @@ def _discard(api: docker.APIClient, container: str) -> None:
 
 def _linked_files(top: Path) -> list[Path]:
     """A Hugging Face snapshot holds only links to files beside it."""
-    targets = (link.resolve() for link in top.rglob("*") if link.is_symlink() and not link.readlink().is_absolute())
+    near = (*top.glob("*"), *top.glob("*/*"))
+    targets = (link.resolve() for link in near if link.is_symlink() and not link.readlink().is_absolute())
     return [file for file in targets if file.is_file() and not file.is_relative_to(top.resolve())]

@@ -22,7 +22,7 @@ from servetune.hosts.files import Listing, make_folder, pack, scan, unpack
 from servetune.hosts.pace import Pace
 from servetune.hosts.process import Pipes
 from servetune.hosts.tunnel import tunnel
-from servetune.hosts.warded import WardedHost, warden_from_input
+from servetune.hosts.warded import WARDEN, WardedHost, script_from_input
 from servetune.records import digest
 from servetune.spec.hosts import HostSpec
 
@@ -77,7 +77,7 @@ class SshHost(WardedHost):
                 return self._connection.transport.open_session(timeout=TIMEOUT_S)
 
     def spawn_warden(self, log: Path) -> Pipes:
-        argv, source = warden_from_input(self.python)
+        argv, source = script_from_input(self.python, WARDEN)
         channel = self.open_session()
         with self._errors():
             channel.exec_command(shlex.join(argv))
@@ -87,7 +87,7 @@ class SshHost(WardedHost):
 
     def reach(self, port: int) -> contextlib.AbstractContextManager[str]:
         self._pace.wait()
-        return tunnel(self._spec.ssh, self._spec.ssh_config, port)
+        return tunnel(self._spec.ssh, self._spec.ssh_config, self.python, port)
 
     def path(self, local: Path) -> str:
         """Files outside the workspace, such as a model, are sent once for all workspaces."""

@@ -175,11 +175,11 @@ def visible(devices: Sequence[str]) -> dict[str, str]:
     return {"CUDA_VISIBLE_DEVICES": listed, "HIP_VISIBLE_DEVICES": listed, "CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
 
 
-def warden_from_input(python: str) -> tuple[list[str], bytes]:
+def script_from_input(python: str, script: Path) -> tuple[list[str], bytes]:
     """For a host that lacks our files: a command that any shell can quote, and the first bytes to send it."""
-    source = WARDEN.read_bytes()
+    source = script.read_bytes()
     bootstrap = f"import sys; exec(sys.stdin.buffer.read({len(source)}))"
-    return [python, *PYTHON_FLAGS, "-c", bootstrap, "servetune-warden"], source
+    return [python, *PYTHON_FLAGS, "-c", bootstrap, f"servetune-{script.stem}"], source
 
 
 def free_port() -> int:

@@ -1,0 +1,140 @@
+"""Carries many TCP connections over one line. The same code runs at both ends, so it needs only Python 3.8.
+
+A channel for each connection would cost a round trip to open, and a packet to encrypt for every token. Here a request
+leaves at once, and the tokens that are ready together travel together.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+import os
+import socket
+import struct
+import sys
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+READY = b"servetune-relay\n"
+HEADER = struct.Struct(">BII")
+OPEN, DATA, CLOSE, PING = range(4)
+PATIENCE_S = 60
+
+
+class Peer(asyncio.Protocol):
+    """One connection: a client's at our end, and one to the server at the host's."""
+
+    def __init__(self, relay: Relay, number: int) -> None:
+        self.relay, self.number = relay, number
+        self.transport: Any = None
+        self.early: list[tuple[int, bytes]] = []
+        relay.peers[number] = self
+
+    def deliver(self, kind: int, data: bytes) -> None:
+        if not self.transport:
+            self.early.append((kind, data))
+        elif kind == CLOSE:
+            self.transport.close()
+        elif not self.transport.is_closing():
+            self.transport.write(data)
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        transport.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.transport = transport
+        while self.early:
+            self.deliver(*self.early.pop(0))
+
+    def data_received(self, data: bytes) -> None:
+        self.relay.send(DATA, self.number, data)
+
+    def connection_lost(self, _: Exception | None) -> None:
+        del self.relay.peers[self.number]
+        self.relay.send(CLOSE, self.number)
+
+
+class Relay:
+    """Ends its process when the line breaks, so that no client sees a cut stream while we still seem well."""
+
+    def __init__(self, read: Callable[[int], bytes], write: Callable[[bytes], object], port: int = 0) -> None:
+        self.read, self.write, self.port = read, write, port
+        self.peers: dict[int, Peer] = {}
+        self.inbox, self.outbox = bytearray(), bytearray()
+        self.loop, self.writer = asyncio.new_event_loop(), ThreadPoolExecutor(1)
+        self.connecting: set[asyncio.Task[None]] = set()
+        self.numbers, self.heard = itertools.count(1), time.monotonic()
+
+    def run(self, listener: socket.socket | None = None) -> None:
+        if listener:
+            self.loop.run_until_complete(self.loop.create_server(self.accept, sock=listener, backlog=4096))
+        threading.Thread(target=self.listen, daemon=True).start()
+        self.loop.call_soon(self.keep_alive)
+        self.loop.run_forever()
+
+    def accept(self) -> Peer:
+        peer = Peer(self, next(self.numbers))
+        self.send(OPEN, peer.number)
+        return peer
+
+    async def connect(self, peer: Peer) -> None:
+        try:
+            await self.loop.create_connection(lambda: peer, "127.0.0.1", self.port)
+        except OSError as error:
+            peer.connection_lost(error)
+
+    def send(self, kind: int, number: int, data: bytes = b"") -> None:
+        if not self.outbox:
+            self.loop.call_soon(self.flush)
+        self.outbox += HEADER.pack(kind, number, len(data)) + data
+
+    def flush(self) -> None:
+        self.writer.submit(self.write, bytes(self.outbox))
+        self.outbox.clear()
+
+    def listen(self) -> None:
+        try:
+            while data := self.read(1 << 18):
+                self.loop.call_soon_threadsafe(self.receive, data)
+        finally:
+            os._exit(1)
+
+    def receive(self, data: bytes) -> None:
+        self.heard = time.monotonic()
+        self.inbox += data
+        while len(self.inbox) >= HEADER.size:
+            kind, number, size = HEADER.unpack_from(self.inbox)
+            if len(self.inbox) < (end := HEADER.size + size):
+                return
+            if kind == OPEN:
+                self.connecting.add(task := self.loop.create_task(self.connect(Peer(self, number))))
+                task.add_done_callback(self.connecting.discard)
+            elif number in self.peers:
+                self.peers[number].deliver(kind, bytes(self.inbox[HEADER.size : end]))
+            del self.inbox[:end]
+
+    def keep_alive(self) -> None:
+        if time.monotonic() - self.heard > PATIENCE_S:
+            os._exit(1)
+        self.send(PING, 0)
+        self.loop.call_later(PATIENCE_S / 6, self.keep_alive)
+
+
+def allow_many_connections() -> None:
+    import resource
+
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = 10_000 if hard == resource.RLIM_INFINITY else min(hard, 10_000)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, wanted), hard))
+
+
+def write_out(data: bytes) -> None:
+    sys.stdout.buffer.write(data)
+    sys.stdout.buffer.flush()
+
+
+if __name__ == "__main__":
+    allow_many_connections()
+    write_out(READY)
+    Relay(lambda size: os.read(0, size), write_out, int(sys.argv[-1])).run()
