@@ -147,7 +147,9 @@ def start(job: dict[str, Any], token: str) -> Any:
     inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
     env = {name: value for name, value in inherited.items() if name not in job["unset_env"]}
     env.update(job["env"], **{TOKEN: token})
-    with open(os.devnull if job["input"] is None else os.memfd_create("input"), "w+b") as stdin:
+    if job["input"]:
+        import tempfile
+    with tempfile.TemporaryFile() if job["input"] else open(os.devnull, "w+b") as stdin:
         stdin.write((job["input"] or "").encode())
         stdin.seek(0)
         try:
