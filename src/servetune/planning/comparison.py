@@ -61,7 +61,7 @@ class Comparison:
 
     def run(self, between: Callable[[], object]) -> Outcome:
         spent = 0.0
-        for look in [*(n for n in LOOKS if n < self.planned), self.planned]:
+        for look in [*(n for n in LOOKS if n < 0.7 * self.planned), self.planned]:
             if fault := self._collect(look, between):
                 return self._outcome(fault.verdict, fault.fault or "", fault=fault)
             if len(self.pairs) < FEWEST_PAIRS:

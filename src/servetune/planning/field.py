@@ -7,7 +7,7 @@ import numpy as np
 from servetune.planning.bench import Bench
 from servetune.planning.model import Rows
 from servetune.variants import Candidate, Kind, Stack
-from servetune.verdicts import Ruling
+from servetune.verdicts import Ruling, Verdict
 
 
 class Field:
@@ -19,6 +19,8 @@ class Field:
         self.open: list[Candidate] = []
         self.barred: list[Stack] = []
         """Combinations that failed their confirmation by a crash or a gate."""
+        self.crowded = False
+        """Whether there are too many levers to give each a launch of its own."""
         self.rulings: dict[str, Ruling] = {}
         self.rivals: Rows = np.zeros((0, 0), dtype=bool)
         self._bench = bench
@@ -57,6 +59,10 @@ class Field:
     def close(self, ruling: Ruling) -> None:
         self.open.remove(ruling.candidate)
         self.rule(ruling)
+
+    def overturn(self, kept: Candidate, verdict: Verdict, reason: str) -> Ruling:
+        self.rule(self.rulings[kept.name].model_copy(update={"verdict": verdict, "reason": reason}))
+        return self.rulings[kept.name]
 
     def _exclude(self, a: Candidate, b: Candidate) -> bool:
         """Two values of one axis, or two variants of which one overrides or contains the other."""

@@ -15,20 +15,13 @@ def names(stack: Stack) -> str:
     return ", ".join(member.name for member in stack)
 
 
-def own_gain(search: Search, candidate: Candidate) -> Estimate | None:
-    """What it added to the scored launches that held it."""
-    (column,) = search.model.rows([(candidate,)])
-    held = search.model.seen[search.model.seen @ column]
-    return search.model.gain(held, held & ~column) if len(held) else None
-
-
 def screened(search: Search, candidate: Candidate, unpaid: str) -> Ruling:
     """The ruling on one that had no pairs. `unpaid` says why a lead had none."""
     field, launches = search.field, _launches(search, candidate)
     fault = next((launch for launch in reversed(launches) if launch.fault), None)
-    if not (own := own_gain(search, candidate)):
+    if not (own := search.own_gain(candidate)):
         verdict = Verdict.UNMEASURED if launches else Verdict.SKIPPED
-        reason = "the deadline cut its launch" if launches else f"it was not launched: {unpaid}"
+        reason = "the deadline cut its launch" if launches else f"not launched: {unpaid}"
         if fault:
             reason = f"it ran only with others, and the culprit is not known: {fault.fault}"
         return _ruling(search, candidate, verdict, reason)
@@ -49,7 +42,7 @@ def screened(search: Search, candidate: Candidate, unpaid: str) -> Ruling:
         figure += f", but {_figure(added)} on top of {names(best)}"
     if _short(added, search):
         return _ruling(search, candidate, Verdict.NOT_BETTER, f"{figure}, short of {bar}")
-    if added.mean >= max(search.bar, 2 * EARNED * added.error):
+    if added.mean >= max(search.bar, EARNED * added.error):
         return _ruling(search, candidate, Verdict.UNCONFIRMED, f"{figure}; {unpaid}")
     return _ruling(search, candidate, Verdict.INCONCLUSIVE, f"{figure}: too noisy to tell from {bar}")
 
@@ -57,7 +50,7 @@ def screened(search: Search, candidate: Candidate, unpaid: str) -> Ruling:
 def faulted(search: Search, candidate: Candidate, launch: Launch) -> Ruling:
     """The ruling on one that failed with nothing else to blame."""
     reason = launch.fault or ""
-    if (own := own_gain(search, candidate)) and own.mean >= search.bar:
+    if (own := search.own_gain(candidate)) and own.mean >= search.bar:
         reason = f"measured {own.gain_pct:+.1f}%, but {reason}"
     return _ruling(search, candidate, launch.verdict, reason, retires=launch.sample.wrong_answers)
 
@@ -91,7 +84,7 @@ def compared(search: Search, step: Stack, outcome: Outcome) -> list[Ruling]:
 
 
 def _ruling(search: Search, candidate: Candidate, verdict: Verdict, reason: str, retires: bool = False) -> Ruling:
-    own = own_gain(search, candidate)
+    own = search.own_gain(candidate)
     return Ruling(
         candidate=candidate,
         verdict=verdict,

@@ -67,11 +67,12 @@ class Lab:
     def minutes(self, launches: int) -> float:
         return launches * (self.purse.launch_minutes or 0) * MARGIN / self.purse.hosts
 
-    def too_dear(self, needed: int, free: int) -> str:
+    def too_dear(self, what: str, needed: int, free: int) -> str:
         """Says what is needed and what is left, in the unit of the limit that binds."""
         if self.purse.minutes_left is None or self.purse.launches_left == self.left:
-            return f"it needs {needed} launch{'es' * (needed > 1)}, and the budget has {max(0, free)} left for it"
-        return f"it needs {self.minutes(needed):.2f} minutes, and the budget has {self.minutes(max(0, free)):.2f} left for it"
+            return f"{what} needs {needed} launch{'es' * (needed > 1)}, and the budget has {max(0, free)} left for it"
+        minutes, left = self.minutes(needed), self.minutes(max(0, free))
+        return f"{what} needs {minutes:.2f} minutes, and the budget has {left:.2f} left for it"
 
     def screen(self, stacks: Sequence[Stack], role: Role) -> list[Launch]:
         """One launch of each stack. All screening shares its prompts, so that they add no noise."""

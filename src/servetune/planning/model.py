@@ -21,10 +21,10 @@ Floats = NDArray[np.float64]
 EFFECT = 0.03**2
 """Prior variances. Their tails are heavy, so each gives way to one clear observation."""
 INTERACTION, TREND, DRIFT, PROMPTS, HOST = 0.02, 0.02**2, 0.01**2, 0.01**2, 0.01**2
-NOISE, NOISE_WEIGHT = 0.003**2, 0.3
+NOISE, NOISE_WEIGHT = 0.01**2, 0.5
 DRIFT_LAUNCHES = 25
 OUTLIER_FREEDOM = 4
-FIT_ROUNDS = 15
+FIT_ROUNDS = 10
 
 
 class Model:
@@ -89,7 +89,7 @@ class Model:
         priors = np.array([INTERACTION, TREND, DRIFT, PROMPTS, HOST])
         self._variances, self._effects = priors, np.full(len(self._names), 4 * EFFECT)
         noise, spread = 0.03**2, np.ones(count)
-        for _ in range(FIT_ROUNDS):
+        for rounds_left in reversed(range(FIT_ROUNDS)):
             effects, *others = self._parts(self.seen, self.seen)
             parts = np.concatenate([others, surroundings[:, :-1, :-1]])
             self._total = 1 + effects + np.tensordot(self._variances, parts, 1) + np.diag(noise * spread)
@@ -98,7 +98,7 @@ class Model:
             pull = precision @ self._scores
             residuals, unused = noise * spread * pull, noise * spread * np.diag(precision)
             self.noise, self.freedom = math.sqrt(noise), float(unused.sum())
-            if _ == FIT_ROUNDS - 1:
+            if not rounds_left:
                 break
             effect, variance = self._effects, self._variances
             typical = max(EFFECT, noise)

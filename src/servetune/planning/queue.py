@@ -83,7 +83,7 @@ class Queue:
         if launches is None:
             refusal: str | None = CLOSING
         elif len(new) > (free := max(0, launches - len(self.waiting))):
-            refusal = self._lab.too_dear(len(new), free)
+            refusal = self._lab.too_dear("it", len(new), free)
         else:
             refusal = self._book_research(proposal.research_minutes, launches)
         if refusal:

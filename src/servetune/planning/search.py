@@ -12,19 +12,22 @@ from servetune.planning.field import Field
 from servetune.planning.lab import Figure, Lab
 from servetune.planning.model import Floats, Model, Rows
 from servetune.variants import Candidate, Stack
-from servetune.verdicts.estimates import FEWEST_PAIRS, Estimate, log_ratio, pairs_needed
+from servetune.verdicts.estimates import Estimate, log_ratio, pairs_needed
 
 Columns = NDArray[np.intp]
 
-SURE = 3.0
+SURE = 2.3
 """Standard errors beyond which a choice is settled, and its candidate no longer varied."""
-EARNED = 1.5
-"""Standard errors by which each candidate of a joint step must contribute."""
 LEAD = 1.0
-"""Standard errors by which a step must lead to be worth pairs."""
+"""Standard errors by which one candidate must lead to be worth pairs."""
+EARNED, EARNED_IN_A_CROWD = 2.0, 1.2
+"""The same for each candidate of a joint step. In a crowd, one that is left out gets no pairs of its own later."""
 PRICE = 0.01
 """A launch must promise this much gain, as a share of the noise."""
+AHEAD = 30
+"""A launch is chosen as one of so many, which favours balanced designs over answering one question at a time."""
 SUSPECT = 0.6
+"""The chance of being a culprit at which a candidate is tried alone."""
 
 
 class Search:
@@ -37,19 +40,31 @@ class Search:
         self.bar = log_ratio(lab.budget.keep_pct)
         self._kept, self._open = model.rows([field.stack, tuple(field.open)])
         self._levers = np.array([candidate.axis is not None for candidate in field.candidates], dtype=bool)
+        self._own_gains: dict[str, Estimate | None] = {}
         self._barred = model.rows(field.barred)
 
     @cached_property
     def step(self) -> Stack:
         """The candidates worth confirming together, if any. None rides along on the others' gain."""
-        row = self._best
+        row, earned = self._best, EARNED_IN_A_CROWD if self.field.crowded else EARNED
         while len(members := np.flatnonzero(row & self._open)):
-            gains, errors = self._contrasts(self._flips(row, members), row)
-            weakest = np.argmax(gains / errors)
-            if -gains[weakest] / errors[weakest] >= (EARNED if len(members) > 1 else LEAD):
+            without = self._flips(row, members)
+            losses, errors = self._contrasts(without, row)
+            own = [self.own_gain(self.field.candidates[column]) for column in members]
+            evidence = np.maximum(-losses / errors, [gain.mean / gain.error if gain else 0 for gain in own])
+            evidence[-losses < self.bar] = 0
+            if evidence.min() >= (earned if len(members) > 1 else LEAD):
                 break
-            row = self._flips(row, members)[weakest]
+            row = without[_first_best(-evidence)]
         return self._additions(row)
+
+    def own_gain(self, candidate: Candidate) -> Estimate | None:
+        """What it added to the scored launches that held it."""
+        if candidate.name not in self._own_gains:
+            (column,) = self.model.rows([(candidate,)])
+            held = self.model.seen[self.model.seen @ column]
+            self._own_gains[candidate.name] = self.model.gain(held, held & ~column) if len(held) else None
+        return self._own_gains[candidate.name]
 
     def gain(self, new: Stack, old: Stack) -> Estimate:
         return self.model.gain(self.model.rows([new]), self.model.rows([old]))
@@ -57,9 +72,9 @@ class Search:
     def pairs_needed(self, new: Stack, old: Stack) -> int:
         """On a cautious reading, since what looks best has often been lucky."""
         gain = self.gain(new, old)
-        return max(FEWEST_PAIRS + 1, pairs_needed(gain.mean - gain.error, self.model.noise))
+        return pairs_needed(gain.mean - gain.error, self.model.noise)
 
-    def loss(self, step: Stack, figure: Figure) -> tuple[Estimate, Candidate]:
+    def cost(self, step: Stack, figure: Figure) -> tuple[Estimate, Candidate]:
         """What a step does to another figure than the score, and which of its candidates costs the most."""
         model = Model(self.lab.launches, self.field.candidates, figure)
         whole = model.rows([self.field.stacked(step)])
@@ -69,42 +84,50 @@ class Search:
     def passes(self, stack: Stack) -> bool:
         return bool(self._safety(self.model.rows([stack]))[0] > 0.5)
 
-    def suspects(self) -> list[Candidate]:
-        """Those that probably broke a launch of several, and are to be tried alone."""
-        return list(self._additions(self.faults.alone > SUSPECT))
-
     def next_stacks(self, count: int) -> list[Stack]:
-        """Up to so many launches, or none once no launch is worth its price."""
+        """Up to so many launches: suspects alone, or else those that best settle the choice and are worth their price."""
+        suspects = [self.field.stacked([suspect]) for suspect in self._additions(self.faults.alone > SUSPECT)]
+        if suspects or count < 1:
+            return suspects[: max(0, count)]
+        choices, weights, doubtful = self._doubts()
+        chosen = np.empty((0, len(self._kept)), dtype=bool)
+
+        def worth(rows: Rows, ahead: int = AHEAD) -> Floats:
+            return np.asarray(weights @ self._variance_saved(choices, chosen, rows, ahead) * self._safety(rows))
+
+        while len(doubtful) and len(chosen) < count:
+            varied = self._climb(self._best, doubtful[self._levers[doubtful]], worth)
+            without = self._flips(self._best, doubtful[self._best[doubtful]])
+            pool = np.vstack([varied, self._best, without, self._flips(self._kept, doubtful), self._kept])
+            if worth(pool, ahead=1).max() < PRICE * self.model.noise:
+                break
+            chosen = np.vstack([chosen, pool[_first_best(worth(pool))]])
+        return [self.field.stacked(self._additions(row)) for row in chosen]
+
+    def _doubts(self) -> tuple[Rows, Floats, Columns]:
+        """The best stack with each open candidate switched, how fast the expected loss of not taking that choice falls
+        with its variance, and the candidates that are still in doubt."""
         columns = np.flatnonzero(self._open)
         choices = self._flips(self._best, columns)
         gains, errors = self._contrasts(choices, self._best)
         # Few launches leave the noise itself in doubt, which widens every error.
         errors = errors * math.sqrt(1 + 2 / max(self.model.freedom, 0.5))
         distances = np.abs(gains - self._toll(choices) + self._toll(self._best)) / errors
-        # How fast the expected loss of each choice falls with its variance.
         weights = np.exp(-0.5 * distances**2) / (2 * math.sqrt(2 * math.pi) * errors) * self._safety(choices)
-        doubtful = columns[distances < SURE]
-        chosen = np.empty((0, len(self._kept)), dtype=bool)
-
-        def worth(rows: Rows) -> Floats:
-            return np.asarray(weights @ self._variance_saved(choices, chosen, rows) * self._safety(rows))
-
-        while len(doubtful) and len(chosen) < count:
-            varied = self._climb(self._best, doubtful[self._levers[doubtful]], worth)
-            without = self._flips(self._best, doubtful[self._best[doubtful]])
-            pool = np.vstack([varied, self._best, without, self._flips(self._kept, doubtful), self._kept])
-            values = worth(pool)
-            if values.max() < PRICE * self.model.noise:
-                break
-            chosen = np.vstack([chosen, pool[_first_best(values)]])
-        return [self.field.stacked(self._additions(row)) for row in chosen]
+        return choices, weights, columns[distances < SURE]
 
     @cached_property
     def _best(self) -> Rows:
-        def merit(rows: Rows) -> Floats:
-            return np.where(self._safety(rows) > 0.5, self.model.mean(rows) - self._toll(rows), -np.inf)
+        """Climbs from the kept stack, and from the best one launched, which finds two that help only together."""
 
-        return self._climb(self._kept, np.flatnonzero(self._open & self.model.seen.any(axis=0)), merit)
+        def merit(rows: Rows) -> Floats:
+            return np.where(self._safety(rows) > 0.5, self.model.mean(rows) - self._toll(rows), -1e9)
+
+        columns = np.flatnonzero(self._open & self.model.seen.any(axis=0))
+        launched = self._on_kept(np.vstack([self._kept, self.model.seen]) & self._open)
+        starts = self._kept, launched[_first_best(merit(launched))]
+        tops = np.array([self._climb(start, columns, merit) for start in starts])
+        return np.asarray(tops[_first_best(merit(tops))])
 
     def _toll(self, rows: Rows) -> Floats:
         """Each addition must reach the bar by itself."""
@@ -123,11 +146,13 @@ class Search:
         return row
 
     def _flips(self, row: Rows, columns: Columns) -> Rows:
-        """For each candidate, the stack with it switched: in for its rivals, or out for those that were kept."""
-        rivals = self.field.rivals
-        added = row & self._open & ~rivals[columns]
+        """For each of these candidates, the stack with it switched: out, or in for its rivals."""
+        added = row & self._open & ~self.field.rivals[columns]
         added[np.arange(len(columns)), columns] = ~row[columns]
-        return np.asarray(added | self._kept & ~(added @ rivals))
+        return self._on_kept(added)
+
+    def _on_kept(self, added: Rows) -> Rows:
+        return np.asarray(added | self._kept & ~(added @ self.field.rivals))
 
     def _contrasts(self, rows: Rows, over: Rows) -> tuple[Floats, Floats]:
         both = np.vstack([rows, over])
@@ -135,7 +160,7 @@ class Search:
         variances = np.diag(covariance)[:-1] - 2 * covariance[-1, :-1] + covariance[-1, -1]
         return mean[:-1] - mean[-1], np.sqrt(np.maximum(variances, 1e-12))
 
-    def _variance_saved(self, choices: Rows, pending: Rows, rows: Rows) -> Floats:
+    def _variance_saved(self, choices: Rows, pending: Rows, rows: Rows, ahead: int) -> Floats:
         """What a launch of each row, after those pending, takes off the variance of each choice against the best."""
         noise = self.model.noise**2
         covariance = self.model.covariance(np.vstack([pending, self._best, choices, rows]))
@@ -143,7 +168,7 @@ class Search:
             first = covariance[0, 1:]
             covariance = covariance[1:, 1:] - np.outer(first, first) / (covariance[0, 0] + noise)
         shared = covariance[1 : -len(rows), -len(rows) :] - covariance[0, -len(rows) :]
-        return np.asarray(shared**2 / (np.diag(covariance)[-len(rows) :] + noise))
+        return np.asarray(shared**2 / (np.diag(covariance)[-len(rows) :] + ahead * noise))
 
     def _additions(self, row: Rows) -> Stack:
         return tuple(self.field.candidates[column] for column in np.flatnonzero(row & self._open))

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 
 ALPHA = 0.025
 """The chance, over all its looks, that a comparison's interval lies wholly above the truth; likewise below."""
@@ -20,6 +21,7 @@ def log_ratio(pct: float) -> float:
     return math.log1p(pct / 100)
 
 
+@lru_cache(maxsize=1024)
 def t_quantile(chance: float, freedom: float) -> float:
     from scipy.special import stdtrit
 
@@ -61,7 +63,7 @@ class Estimate:
 
 def alpha_spent(pairs: int, planned: int) -> float:
     """How much of ALPHA all looks up to this one may use together. Most is saved for the last."""
-    return float(ALPHA * (pairs / planned) ** 1.5)
+    return float(ALPHA * (pairs / planned) ** 3)
 
 
 def detectable(noise: float, pairs: int, power: float = 0.8) -> float:
