@@ -1,12 +1,68 @@
-"""The last phase: the headline."""
+"""The last phase: the headline, and what to deploy."""
 
+from prefect.events import emit_event
+
+from servetune.briefing import evidence_of
 from servetune.flows.run import Run, phase
-from servetune.ledger.entries import DEPLOYMENT, HEADLINE
+from servetune.ledger.entries import DEPLOYMENT, EVIDENCE, HEADLINE, SERIES, SWEEP, TREND, Curves
+from servetune.load import Metrics
+from servetune.memory import trend
+from servetune.patches import export_series
+from servetune.planning import Curve, Order, Role, Rung, curve
+from servetune.variants import Stack
+from servetune.verdicts import Headline
+from servetune.verdicts.gates import broken_limit
+
+REGRESSED = "servetune.session.regressed"
 
 
 @phase
 def report(run: Run) -> None:
     """Compares the final stack with the baseline on fresh pairs, and says what to deploy."""
+    session, book, rig = run.session, run.session.book, run.rig
     headline = run.tuner.conclude()
-    run.session.book.add(DEPLOYMENT, run.rig.deployment(headline.stack))
-    run.session.book.add(HEADLINE, headline)
+    stack = headline.stack
+    book.add(DEPLOYMENT, rig.deployment(stack, session.hosts[0], session.folder / "deploy"))
+    if rig.sources and (patches := rig.patches_of(rig.config(stack))):
+        book.add(SERIES, export_series(rig.sources, patches, session.folder / "patches"))
+    book.add(HEADLINE, headline)
+    if session.spec.sweep.concurrency:
+        book.add(SWEEP, Curves(baseline=_sweep(run, ()), final=_sweep(run, stack) if stack else None))
+    if evidence := book.get(EVIDENCE, "kernel_agent"):
+        book.add(
+            EVIDENCE, evidence.model_copy(update={"roofline": evidence_of(run.launcher, stack).roofline}), "report"
+        )
+    _compare_with_last_session(run, headline)
+
+
+def _sweep(run: Run, stack: Stack) -> Curve:
+    rungs = []
+    for concurrency in sorted(set(run.session.spec.sweep.concurrency)):
+        order = Order(stack=stack, seed=0, repeat=0, role=Role.SWEEP, group="sweep", concurrency=concurrency)
+        launch = run.bench.launch(order, run.session.hosts[0])
+        metrics = (launch and launch.metrics) or Metrics()
+        fault = launch.failure or launch.refusal if launch else "the budget was spent"
+        rung = Rung(
+            concurrency=concurrency,
+            throughput=metrics.output_tokens_per_s,
+            interactivity=metrics.interactivity_p50,
+            fault=fault or broken_limit(metrics, run.session.spec.limits),
+        )
+        rungs.append(rung)
+    return curve(rungs)
+
+
+def _compare_with_last_session(run: Run, headline: Headline) -> None:
+    session = run.session
+    if session.book.get(TREND) or (change := trend(session, headline)) is None:
+        return
+    session.book.add(TREND, change)
+    if change.shift.regressed:
+        session.warn(
+            f"The best score fell by {-change.shift.change_pct:.1f}% since session {change.since}, beyond the noise."
+        )
+        resource = {
+            "prefect.resource.id": f"servetune.session.{session.id}",
+            "prefect.resource.name": session.spec.name,
+        }
+        emit_event(REGRESSED, resource, payload=change.model_dump(mode="json"))

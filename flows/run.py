@@ -12,15 +12,21 @@ from prefect.events.worker import EventsWorker
 from prefect.logging.handlers import APILogHandler, APILogWorker
 from prefect.runtime import flow_run
 
+from servetune.agents import Agent
+from servetune.blocks.hosts import resolve
 from servetune.errors import ServetuneError
+from servetune.launch.launcher import Launcher
 from servetune.launch.rig import Rig
 from servetune.ledger.entries import PHASE, Phase, PhaseStatus, Status
+from servetune.patches import Patch
 from servetune.planning import Tuner
+from servetune.proposals import Labels
 from servetune.report import write_report
 from servetune.session import Session
 from servetune.spec.model import Spec
+from servetune.tasks.artifacts import publish, showing_progress
 from servetune.tasks.bench import LedgerBench
-from servetune.variants import Candidate
+from servetune.tasks.lanes import showing_lanes
 from servetune.workspace import Workspace, session_id
 
 log = logging.getLogger(__name__)
@@ -30,12 +36,16 @@ class Run:
     """One attempt at a session. The baseline phase fills it in."""
 
     rig: Rig
+    launcher: Launcher
     bench: LedgerBench
     tuner: Tuner
-    variants: list[Candidate]
+    patches: list[Patch]
+    adviser: Agent | None
+    kernel_agent: Agent | None
 
     def __init__(self, session: Session) -> None:
         self.session = session
+        self.labels = Labels()
 
 
 # Not a parameter of the phases, since Prefect would store it, secrets and all.
@@ -56,7 +66,8 @@ def running(spec: Spec, spec_file: str, workspace: str, given_id: str) -> Iterat
         session.mark(Status.RUNNING)
         log.info("Session %s", name)
         try:
-            with session.holding_hosts(session.spec.hosts):
+            hosts = [resolve(host) for host in session.spec.hosts]
+            with session.holding_hosts(hosts), showing_lanes(session), showing_progress(session):
                 yield session
             session.mark(Status.COMPLETE)
         except Exception as error:
@@ -67,7 +78,7 @@ def running(spec: Spec, spec_file: str, workspace: str, given_id: str) -> Iterat
             raise
         finally:
             _current.reset(token)
-            write_report(place, session.book)
+            publish(write_report(place, session.book))
 
 
 class Skip(Exception):

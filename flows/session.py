@@ -4,6 +4,8 @@ from prefect import flow
 
 from servetune.flows.baseline import baseline
 from servetune.flows.explore import explore
+from servetune.flows.integrate_patch import integrate_patch
+from servetune.flows.kernel_agent import kernel_agent
 from servetune.flows.report import report
 from servetune.flows.run import running
 from servetune.spec.model import Spec
@@ -22,5 +24,7 @@ def session(spec: Spec, spec_file: str = "", workspace: str = ".servetune", sess
     with running(spec, spec_file, workspace, session_id) as current:
         measured = baseline(None)
         explored = explore(measured)
-        report(explored)
+        patched = integrate_patch(explored)
+        rewritten = kernel_agent(patched)
+        report(rewritten)
     return current.id

@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextvars import copy_context
 
 from servetune.errors import HostError, SessionFailed
+from servetune.evidence import stall_inflation
 from servetune.hosts import Host
 from servetune.launch.launcher import Launcher
 from servetune.ledger.entries import PURSE, RULING, STANDING, Cause, Launch, Outcome
@@ -23,28 +24,33 @@ from servetune.verdicts import Ruling, Verdict
 
 log = logging.getLogger(__name__)
 RECONNECT_AFTER_S = (1, 10, 60)
-FEWEST_FOR_STALLS = 30
+
+
+class BaselineFailed(SessionFailed):
+    def __init__(self, launch: Launch) -> None:
+        super().__init__(f"the baseline failed: {launch.failure}\n{launch.log_tail or ''}".strip())
+        self.launch = launch
 
 
 class LedgerBench:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self.session = launcher, launcher.session
         self.standing = Standing()
-        self._batches = 0
+        self._readings = 0
         self._measured: dict[str, Order] = {}
 
     def identity(self, stack: Stack) -> str:
         return self.launcher.rig.identity(stack)
 
     def measure(self, groups: Sequence[Sequence[Order]]) -> list[list[Sample]]:
-        self._batches += 1
         hosts = self.session.hosts
         if len(hosts) == 1 or len(groups) == 1:  # on this thread, where a cancellation arrives
             return [[self._sample(order, hosts[0]) for order in group] for group in groups]
         return self._side_by_side(groups, hosts)
 
     def purse(self) -> Purse:
-        return self.session.book.once(PURSE, self._purse_now, str(self._batches))
+        self._readings += 1
+        return self.session.book.once(PURSE, self._purse_now, str(self._readings))
 
     def rule(self, ruling: Ruling) -> None:
         self.session.book.add(RULING, ruling, ruling.candidate.name)
@@ -54,21 +60,21 @@ class LedgerBench:
             )
 
     def note(self, standing: Standing) -> None:
+        if standing == self.standing:
+            return
         if standing.noise_pct is not None and self.standing.noise_pct is None:
             log.info("%s", words.noise(standing.noise_pct, standing.detectable_pct))
         self.standing = standing
         self.session.book.add(STANDING, standing)
 
-    def show_duplicates(self, rulings: Sequence[Ruling], on: Stack) -> None:
+    def show_duplicates(self, rulings: Sequence[Ruling]) -> None:
         """Gives each skipped twin of a measured candidate its task, which Prefect shows as Cached."""
         for ruling in rulings:
-            if ruling.verdict is Verdict.SKIPPED and (
-                twin := self._measured.get(self.identity((*on, ruling.candidate)))
-            ):
-                measure(self.launcher, twin, self.session.hosts[0], name=ruling.candidate.name, stack_version=len(on))
+            if ruling.verdict is Verdict.SKIPPED and (twin := self._measured.get(self.identity((ruling.candidate,)))):
+                measure(self.launcher, twin, self.session.hosts[0], name=ruling.candidate.name, stack_version=0)
 
     def _purse_now(self) -> Purse:
-        launches, most = self.launcher.launches.values(), self.session.spec.budget.launches
+        launches, most = [each for each in self.launcher.launches if each.started], self.session.spec.budget.launches
         seconds = [launch.seconds for launch in launches if launch.finished and launch.seconds]
         return Purse(
             minutes_left=self.session.minutes_left(),
@@ -100,16 +106,22 @@ class LedgerBench:
                 raise
 
     def _sample(self, order: Order, host: Host) -> Sample:
-        launch = self._launch(order, host)
+        launch = self.launch(order, host)
         if launch is None:
             return Sample(launch="", out_of_time=True)
         if self.launcher.reference is None:
-            raise SessionFailed(f"the baseline failed: {launch.failure}\n{launch.log_tail or ''}".strip())
+            raise BaselineFailed(launch)
+        if launch.cold:
+            again = self.launch(order.model_copy(update={"repeat": -1 - order.repeat}), host)
+            launch = again if again and again.finished else launch
+        if launch.cold:
+            self.session.warn(f"Launch {launch.id} ({launch.label}) compiled inside its scored round: {launch.cold}")
         if launch.finished:
             self._measured.setdefault(launch.identity, order)
         return _sample(launch)
 
-    def _launch(self, order: Order, host: Host) -> Launch | None:
+    def launch(self, order: Order, host: Host) -> Launch | None:
+        """None if the budget is spent. A launch whose host was lost is tried again."""
         earlier = self.launcher.recorded(self.launcher.key(order))
         # A crash is history, and is not tried again. The first launch is, since the user may have mended its cause.
         if earlier and earlier.cause in (Cause.SERVER, Cause.DEADLINE) and self.launcher.reference:
@@ -131,10 +143,12 @@ class LedgerBench:
 
     def _spent(self) -> bool:
         most = self.session.spec.budget.launches
-        return self.session.out_of_time() or (most is not None and len(self.launcher.launches) >= most)
+        return self.session.out_of_time() or (
+            most is not None and sum(each.started for each in self.launcher.launches) >= most
+        )
 
     def _announce(self, launch: Launch) -> None:
-        result = launch.failure or launch.refusal or f"{launch.score or 0:.4g} tokens/s"
+        result = launch.failure or launch.refusal or (f"{launch.score:.4g} tokens/s" if launch.score else "no score")
         log.info("%s", self._status(f"launch {launch.id} ({launch.role}) {launch.label}: {result}"))
         for warning in launch.warnings:
             self.session.warn(f"launch {launch.id} ({launch.label}): {warning}")
@@ -149,7 +163,6 @@ class LedgerBench:
 
 def _sample(launch: Launch) -> Sample:
     metrics = launch.metrics or Metrics()
-    mean, median = metrics.ttft_mean_ms, metrics.ttft_p50_ms
     last_words = (launch.log_tail or "").rpartition("\n")[2]
     return Sample(
         launch=launch.id,
@@ -161,6 +174,6 @@ def _sample(launch: Launch) -> Sample:
         truncated=launch.outcome is Outcome.TRUNCATED,
         throughput=metrics.output_tokens_per_s,
         interactivity_p90=metrics.interactivity_p90,
-        stall_ratio=mean / median if mean and median and metrics.scored >= FEWEST_FOR_STALLS else None,
+        stall_ratio=stall_inflation(metrics),
         host=launch.host,
     )

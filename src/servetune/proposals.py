@@ -1,23 +1,46 @@
 """The candidates that a session starts with."""
 
 from collections.abc import Iterable
+from typing import TypeVar
 
-from servetune.spec.model import Spec
-from servetune.variants import Candidate
+from servetune.engines import Facts, levers, model_traits
+from servetune.hosts import Hardware, Host
+from servetune.launch.rig import Rig
+from servetune.patches import Patch
+from servetune.variants import Candidate, Kind
+
+Named = TypeVar("Named", Candidate, Patch)
 
 
-def variants_to_try(spec: Spec) -> list[Candidate]:
-    return named_apart(spec.explore.candidates(), set())
+def variants_to_try(rig: Rig, host: Host, hardware: Hardware) -> list[Candidate]:
+    """The spec's own come first, so that a lever which repeats one is the twin."""
+    spec, candidates = rig.spec, list(rig.spec.explore.candidates())
+    if spec.explore.levers == "auto" and spec.server.engine != "custom":
+        traits = model_traits(host, spec.server.model, rig.baseline.env)
+        facts = Facts(
+            hardware=hardware, workload=spec.workload, installed=rig.installed, args=rig.baseline.args, model=traits
+        )
+        candidates += levers(rig.engine, facts)
+    return candidates
 
 
-def named_apart(candidates: Iterable[Candidate], taken: set[str]) -> list[Candidate]:
-    """Numbers a candidate whose name is taken, and adds each name to `taken`."""
-    renamed, uses = [], dict[str, int]()
-    for candidate in candidates:
-        name = candidate.name
-        while name in taken:
-            uses[candidate.name] = uses.get(candidate.name, 1) + 1
-            name = f"{candidate.name} ({uses[candidate.name]})"
-        taken.add(name)
-        renamed.append(candidate.model_copy(update={"name": name}))
-    return renamed
+def as_candidate(patch: Patch, kind: Kind = Kind.PATCH, origin: str = "spec") -> Candidate:
+    return Candidate(name=patch.name, kind=kind, change=patch.change, origin=origin)
+
+
+class Labels:
+    """Keeps the names of a session's candidates apart, by numbering one whose name is taken."""
+
+    def __init__(self) -> None:
+        self._uses: dict[str, int] = {}
+
+    def unique(self, named: Iterable[Named]) -> list[Named]:
+        return [each.model_copy(update={"name": self._take(each.name)}) for each in named]
+
+    def _take(self, wanted: str) -> str:
+        name = wanted
+        while name in self._uses:
+            self._uses[wanted] += 1
+            name = f"{wanted} ({self._uses[wanted]})"
+        self._uses[name] = 1
+        return name

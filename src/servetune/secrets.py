@@ -30,7 +30,7 @@ class Secrets:
     def seal(self, data: object) -> object:
         """Plain data with placeholders for secret variables, values of secret flags and passwords in URLs."""
         if isinstance(data, Mapping):
-            return {name: self._seal_entry(name, value) for name, value in data.items()}
+            return {name: self._seal_named(v) if name in ("env", "grid") else self.seal(v) for name, v in data.items()}
         if isinstance(data, list | tuple):
             words = all(isinstance(item, str) for item in data)
             return self.seal_words(data) if words else [self.seal(item) for item in data]
@@ -64,6 +64,9 @@ class Secrets:
             text = log.read_bytes().decode(errors="surrogateescape")
             if (clean := self.scrub(text)) != text:
                 log.write_bytes(clean.encode(errors="surrogateescape"))
+
+    def _seal_named(self, table: Mapping[str, object]) -> object:
+        return {name: self._seal_entry(name, value) for name, value in table.items()}
 
     def _seal_entry(self, name: str, value: object) -> object:
         if isinstance(value, str) and is_secret(name, value):

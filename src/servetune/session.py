@@ -71,6 +71,13 @@ class Session:
             self._since = time.monotonic()
             yield
 
+    @property
+    def jit_folder(self) -> Path:
+        return self.folder / "runtime" / "jit-cache"
+
+    def launch_folder(self, launch: str) -> Path:
+        return self.folder / "launches" / launch
+
     def spent_s(self) -> float:
         return self._spent_earlier + (0 if self._since is None else time.monotonic() - self._since)
 

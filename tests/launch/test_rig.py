@@ -5,7 +5,9 @@ import pytest
 
 from servetune.hosts import LocalHost
 from servetune.launch.launcher import Launcher
-from servetune.launch.rig import Rig, split_command
+from servetune.launch.rig import Rig
+from servetune.launch.stage import Stage
+from servetune.launch.words import split_command
 from servetune.planning import Order, Role
 from servetune.session import Session
 from servetune.spec.files import load_spec
@@ -33,7 +35,7 @@ def test_only_the_servers_own_flags_can_be_changed(program, flags):
 def launcher(project, session_id="one"):
     session = Session(project.workspace, session_id, load_spec(project.spec), project.spec, None)
     session.hosts = [LocalHost()]
-    return Launcher(session, Rig(session.spec, session.home, session.secrets))
+    return Launcher(Stage(session, Rig(session.spec, session.home, session.secrets)))
 
 
 def test_the_cache_key_holds_all_that_a_measurement_depends_on(tmp_path):

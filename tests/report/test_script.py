@@ -23,8 +23,8 @@ def test_any_word_arrives_intact(words, value):
     assert run(Deployment(argv=(*ECHO, *words), env={"V": value}, unset_env=("X",), cwd="/")) == [words, value]
 
 
-def test_the_port_the_source_and_secrets_are_filled_in():
-    argv = (*ECHO, "--port={port}", "{source}/x y")
-    deployment = Deployment(argv=argv, env={"V": "${secret:KEY}"}, unset_env=(), cwd="/", source="/a b")
+def test_the_port_and_secrets_are_filled_in():
+    argv = (*ECHO, "--port={port}", "x y")
+    deployment = Deployment(argv=argv, env={"V": "${secret:KEY}"}, unset_env=(), cwd="/")
 
-    assert run(deployment, KEY="s $x", PATH="/usr/bin") == [["--port=8000", "/a b/x y"], "s $x"]
+    assert run(deployment, KEY="s $x", PATH="/usr/bin") == [["--port=8000", "x y"], "s $x"]

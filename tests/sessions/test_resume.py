@@ -58,7 +58,7 @@ def test_a_replay_and_a_duplicate_show_as_cached_and_a_repeat_never_does(project
         with get_client(sync_client=True) as client:
             runs = FlowRunFilter(parent_flow_run_id={"any_": [project.book().get(PROGRESS).flow_run]})
             return Counter(
-                task.state_name for task in client.read_task_runs(flow_run_filter=runs) if "launch" in task.tags
+                task.state_name for task in client.read_task_runs(flow_run_filter=runs) if "measure" in task.tags
             )
 
     first = project.write(variants={"slow": "--speed 0.4", "twin": "--speed=0.40"}).run()

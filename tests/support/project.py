@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -31,6 +32,11 @@ def wait_for(condition, seconds=90):
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.02)
     return result
+
+
+def _hear_ctrl_c():
+    """A test run in the background ignores it, and so would its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
 
 
 class Project:
@@ -72,7 +78,7 @@ class Project:
         return self.report()
 
     def start(self, *args, **options):
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "preexec_fn": _hear_ctrl_c} | options
         self._started.append(subprocess.Popen([*SERVETUNE, *map(str, args)], cwd=self.folder, text=True, **pipes))
         return self._started[-1]
 

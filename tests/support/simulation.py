@@ -78,7 +78,8 @@ class SimulatedBench:
     def tune(self, variants=(), patches=(), **options):
         tuner = self.tuner(expected={Kind.PATCH: len(patches)}, **options)
         tuner.explore(variants)
-        tuner.try_each(patches)
+        for done, patch in enumerate(patches, 1):
+            tuner.try_one(patch, len(patches) - done)
         return tuner.conclude()
 
     def verdicts(self):

@@ -26,7 +26,7 @@ class Check(Record):
     state: Outcome
     reason: str
     device: str | None = None
-    speedups: dict[str, float] = {}  # noqa: RUF012
+    speedups: dict[str, float] = {}
     """The function alone, at each declared size. It says nothing of the server."""
 
 

@@ -1,7 +1,7 @@
 """The commands and their flags."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -91,3 +91,57 @@ def report(
     from servetune.cli import reports
 
     reports.report(session, workspace, json)
+
+
+@app.command()
+def inspect(
+    path: Annotated[Path, typer.Argument(help="Its content tells which it is.")],
+    against: Annotated[Path | None, typer.Option(help="Another request export to compare it with.")] = None,
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Read a trace, a request export, a result file, a server log or a JIT cache."""
+    from servetune.cli import checks
+
+    checks.inspect(path, against, json)
+
+
+@app.command("check-patch")
+def check_patch(
+    patch: Path,
+    source: Annotated[list[str], typer.Option(metavar="DIR", help="What it should apply to. May be repeated.")],
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Say whether a patch applies, and if not, why."""
+    from servetune.cli import checks
+
+    checks.patch(patch, source, json)
+
+
+@app.command()
+def doctor(
+    python: Annotated[str, typer.Option(metavar="PATH", help="The server's interpreter.")] = "python3",
+    accelerator: Annotated[
+        Literal["rocm", "cuda", "cpu"] | None, typer.Option(case_sensitive=False, help="By default, the one found.")
+    ] = None,
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Check this host, torch included."""
+    from servetune.cli import checks
+
+    checks.doctor(python, accelerator, json)
+
+
+@app.command()
+def serve(
+    specs: Annotated[list[Path], typer.Argument(help="Each becomes the deployment session/NAME.")],
+    port: Annotated[int, typer.Option(min=1, max=65535, help="The server's port, on loopback.")] = 4200,
+    workspace: Folder = DEFAULT,
+    json: Json = False,
+) -> None:
+    """Start the Prefect server and UI, and run the sessions that are triggered or scheduled there."""
+    from servetune.cli import sessions
+
+    sessions.serve(specs, port, workspace, json)

@@ -20,6 +20,7 @@ def say(text: str = "", style: str = "") -> None:
 
 def say_json(document: object) -> None:
     sys.stdout.buffer.write(to_json(document, indent=2, inf_nan_mode="null") + b"\n")
+    sys.stdout.flush()
 
 
 def say_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

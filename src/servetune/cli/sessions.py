@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from servetune.cli.output import progress
+from servetune.cli.output import progress, say, say_json
 from servetune.cli.reports import show
 from servetune.deployments.server import prefect_server
 from servetune.errors import BadInput, ServetuneError
@@ -14,7 +14,7 @@ from servetune.report import status_of, story_of, write_report
 from servetune.secrets import Secrets
 from servetune.spec.files import load_spec, sealed
 from servetune.spec.model import Spec
-from servetune.workspace import Workspace, session_id
+from servetune.workspace import Workspace, session_id, slug
 
 
 def demo(folder: Path, json: bool) -> None:
@@ -42,6 +42,31 @@ def resume(session: str | None, folder: Path, json: bool) -> None:
     with workspace.claim(book.session):  # so that a second resume is refused before it starts Prefect
         opening = story_of(workspace, book).opening
     _run_flow(workspace, opening.spec, opening.spec_file, book.session, json)
+
+
+def serve(paths: list[Path], port: int, folder: Path, json: bool) -> None:
+    workspace, specs = Workspace(folder), {path.absolute(): sealed(load_spec(path), Secrets()) for path in paths}
+    names = [slug(spec.name) for spec in specs.values()]
+    if twice := next((name for name in names if names.count(name) > 1), None):
+        raise BadInput(f"name: two of the specs are called {twice!r}; give each a name of its own")
+    generated = not (os.environ.get("PREFECT_API_URL") or os.environ.get("PREFECT_SERVER_API_AUTH_STRING"))
+    with prefect_server(workspace, port=port) as api:
+        from servetune.deployments.serving import serve_specs
+
+        def announce(deployments: dict[str, str]) -> None:
+            ui, login = (
+                api.removesuffix("/").removesuffix("/api") + "/v2",
+                os.environ["PREFECT_API_AUTH_STRING"] if generated else None,
+            )
+            links = {name: f"{ui}/deployments/deployment/{id}" for name, id in deployments.items()}
+            if json:
+                say_json({"url": ui, "api_url": api, "login": login, "deployments": links})
+                return
+            say(f"Prefect is at {ui}" + (f", and the login is {login}" if login else ""), "bold")
+            for name, link in links.items():
+                say(f"{name}: {link}")
+
+        serve_specs(specs, workspace, announce)
 
 
 def _run_flow(workspace: Workspace, spec: Spec, spec_file: Path | None, name: str, json: bool) -> None:

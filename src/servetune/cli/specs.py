@@ -1,12 +1,16 @@
 """The commands that write and check a spec."""
 
+import shlex
+from contextlib import closing
 from pathlib import Path
 
 from servetune.cli.output import say, say_json, say_table
 from servetune.errors import BadInput
+from servetune.hosts import LocalHost, hardware
 from servetune.launch.rig import Rig
-from servetune.proposals import variants_to_try
-from servetune.report.script import command_line
+from servetune.load import check_workload
+from servetune.patches import find_patches
+from servetune.proposals import Labels, as_candidate, variants_to_try
 from servetune.secrets import Secrets
 from servetune.spec.files import load_spec, sealed
 from servetune.spec.template import commented_spec
@@ -27,24 +31,37 @@ def init(path: Path, engine: str, model: str, json: bool) -> None:
 
 
 def plan(path: Path, json: bool) -> None:
+    """Nothing is built or launched. Levers depend on the host, so they are listed only where that is this machine."""
     secrets = Secrets()
     spec = sealed(load_spec(path), secrets)
-    rig = Rig(spec, path.absolute().parent, secrets)
+    requests, rig = check_workload(spec.workload), Rig(spec, path.absolute().parent, secrets)
+    remote = any(host.ssh or host.image or host.block for host in spec.hosts)
+    with closing(LocalHost()) as host:
+        variants = list(spec.explore.candidates()) if remote else variants_to_try(rig, host, hardware(host))
+    labels = Labels()
+    candidates = labels.unique(variants) + [
+        as_candidate(each) for each in labels.unique(find_patches(spec.patches.paths))
+    ]
     seen, rows = {rig.identity(()): "the baseline"}, []
-    for candidate in variants_to_try(spec):
+    for candidate in candidates:
         twin = seen.setdefault(rig.identity((candidate,)), candidate.name)
         rows.append(
             {"name": candidate.name, "kind": candidate.kind, "same_as": None if twin == candidate.name else twin}
         )
-    baseline = command_line(rig.deployment(()))
+    baseline = shlex.join([*([spec.server.script] if spec.server.script else rig.program), *rig.baseline.args])
     if json:
         say_json({"name": spec.name, "objective": spec.goal, "baseline": baseline, "candidates": rows})
         return
     budget = [f"{limit:g} {unit}" for unit in ("minutes", "launches") if (limit := getattr(spec.budget, unit))]
-    say(f"{spec.name}: raise {spec.goal} under the {spec.workload.kind} workload", "bold")
+    say(
+        f"{spec.name}: raise {spec.goal} under the {spec.workload.kind} workload, of {requests} requests a round",
+        "bold",
+    )
     say(f"Baseline: {baseline}")
     say(f"Budget: {' and '.join(budget) or 'no limit'}; a keep needs {spec.budget.keep_pct:g}%")
     plans = [
         (row["name"], row["kind"], f"skip: the same as {row['same_as']}" if row["same_as"] else "try") for row in rows
     ]
     say_table(("Candidate", "Kind", "Plan"), plans)
+    if spec.explore.levers == "auto" and spec.server.engine != "custom":
+        say("The session chooses its levers on its host, by what the installed engine accepts.")

@@ -1,10 +1,13 @@
-"""Lays out the demo: a spec, and the files that it names."""
+"""Lays out the demo: a spec, a small deployment repository, and patches to it."""
 
-import json
+import shlex
+import shutil
 from pathlib import Path
-from string import Template
 
 from servetune.errors import ServetuneError
+from servetune.patches.repository import git
+
+_HERE = Path(__file__).parent
 
 
 def write_demo(folder: Path) -> Path:
@@ -12,13 +15,18 @@ def write_demo(folder: Path) -> Path:
     try:
         from servetune.demo import provision
 
-        programs, weights = provision.llama_programs(), provision.weights()
+        places = {"@programs@": provision.llama_programs(), "@weights@": provision.weights()}
     except ModuleNotFoundError as error:
         raise ServetuneError(f"the demo needs {error.name}; run `make demo`, or install the extra: .[demo]") from error
-    template = Template(Path(__file__).with_name("demo.toml").read_text())
-    values = {"server": programs / "llama-server", "weights": weights}
-    spec = folder / "demo.toml"
-    spec.write_text(
-        template.substitute({name: json.dumps(str(path), ensure_ascii=False) for name, path in values.items()})
-    )
-    return spec
+    shutil.copytree(_HERE / "patches", folder / "patches", dirs_exist_ok=True)
+    repository = folder / "deployment"
+    shutil.rmtree(repository, ignore_errors=True)
+    repository.mkdir()
+    for file in (_HERE / "deployment").iterdir():
+        text = file.read_text(encoding="utf-8")
+        for mark, path in places.items():
+            text = text.replace(mark, shlex.quote(str(path)))
+        (repository / file.name).write_text(text, encoding="utf-8")
+    for command in (["init"], ["add", "."], ["commit", "--message", "Serve SmolLM2"]):
+        git(repository, "-c", "user.name=demo", "-c", "user.email=demo@localhost", *command)
+    return Path(shutil.copy(_HERE / "demo.toml", folder))

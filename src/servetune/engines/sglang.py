@@ -94,4 +94,4 @@ class Sglang(Custom):
         return self.ranks_per_node(args, ["--tp-size", "--pp-size", *replicas])
 
     def profiling(self, folder: str, installed: Installed) -> Change | None:
-        return Change(env={"SGLANG_TORCH_PROFILER_DIR": folder, "SGLANG_PROFILE_WITH_STACK": "false"})
+        return Change(env={"SGLANG_TORCH_PROFILER_DIR": folder, "SGLANG_PROFILE_WITH_STACK": "true"})

@@ -110,7 +110,8 @@ class Vllm(Custom):
     def profiling(self, folder: str, installed: Installed) -> Change | None:
         if not installed.accepted("--profiler-config"):
             return Change(env={"VLLM_TORCH_PROFILER_DIR": folder})
-        config = {"profiler": "torch", "torch_profiler_dir": folder, "torch_profiler_with_stack": False}
+        config = {"profiler": "torch", "torch_profiler_dir": folder, "torch_profiler_record_shapes": True}
+        config["torch_profiler_with_stack"] = True  # names the function that holds a chain of small operators
         # A launch script splits its extra arguments at spaces.
         return Change(args=("--profiler-config", json.dumps(config, separators=(",", ":")).replace(" ", r"\u0020")))
 

@@ -4,15 +4,36 @@ from pydantic import TypeAdapter
 
 from servetune.errors import SessionFailed
 from servetune.hosts import Host, hardware
-from servetune.launch.rig import Rig, named_paths
-from servetune.ledger.entries import Conditions
+from servetune.launch.rig import Rig
+from servetune.launch.words import named_paths
+from servetune.ledger.entries import CONDITIONS, Conditions
 from servetune.records import digest
+from servetune.session import Session
 
 _CONTENTS = TypeAdapter(dict[str, str])
 
 
+def conditions_for(session: Session, rig: Rig, *, measured: bool) -> Conditions:
+    """The session's conditions. They must be alike on all its hosts, and once it has measured, stay as they were."""
+    now, *others = (observe(rig, host) for host in session.hosts)
+    for host, other in zip(session.hosts[1:], others, strict=True):
+        if changed := _changed(now, other):
+            raise SessionFailed(f"{session.hosts[0].name} and {host.name} differ in the {changed}; use like hosts")
+    recorded = session.book.get(CONDITIONS) if measured else None
+    if recorded is None:
+        session.book.add(CONDITIONS, now)
+        return now
+    files = {name: now.files.get(name, "gone") for name in recorded.files}
+    if changed := _changed(recorded, now.model_copy(update={"files": files, "outputs": recorded.outputs})):
+        raise SessionFailed(
+            f"the {changed} changed since this session measured its baseline, so its launches cannot be reused; "
+            "undo that, or start a new session with `servetune run`"
+        )
+    return recorded
+
+
 def observe(rig: Rig, host: Host) -> Conditions:
-    command, model = rig.command(rig.baseline, host, port=0), rig.model_on(host)
+    command, model = rig.start(rig.baseline, host, 0, None).command, rig.model_on(host, rig.baseline)
     names = [name for name in named_paths(command.argv) if name != model]
     files = _CONTENTS.validate_python(host.call(_contents, command.cwd, names, model, timeout_s=600))
     return Conditions(
@@ -21,6 +42,8 @@ def observe(rig: Rig, host: Host) -> Conditions:
         engine_version=rig.installed.version,
         program=rig.program,
         files=files,
+        source=rig.sources and rig.sources.digest,
+        script=rig.script and rig.script.digest,
         workload=rig.spec.workload.identity(),
     )
 
@@ -31,14 +54,8 @@ def with_outputs(before: Conditions, after: Conditions) -> Conditions:
     return before.model_copy(update={"outputs": changed})
 
 
-def require_same(recorded: Conditions, now: Conditions) -> None:
-    files = {name: now.files.get(name, "gone") for name in recorded.files}
-    current = now.model_copy(update={"files": files, "outputs": recorded.outputs}).digests()
-    if changed := [what for what, then in recorded.digests().items() if current[what] != then]:
-        raise SessionFailed(
-            f"the {' and the '.join(changed)} changed since this session measured its baseline, so its launches "
-            "cannot be reused; undo that, or start a new session with `servetune run`"
-        )
+def _changed(one: Conditions, other: Conditions) -> str:
+    return " and the ".join(what for what, value in one.digests().items() if other.digests()[what] != value)
 
 
 def _contents(cwd: str | None, names: list[str], model: str) -> dict[str, str]:

@@ -58,7 +58,8 @@ def judged(spec: Spec, launch: Launch, detail: Detail, reference: Reference, *, 
 
 def _failed_requests(spec: Spec, metrics: Metrics, detail: Detail) -> str | None:
     why = gates.failed_requests(metrics, spec.limits)
-    return why and f"{why}, the first with: {next(request.error for request in detail.requests if request.error)}"
+    first = next((request.error for request in detail.requests if request.error), None)
+    return f"{why}, the first with: {first}" if why and first else why
 
 
 def _lower_score(spec: Spec, score: float | None, baseline: float | None) -> str | None:
@@ -72,4 +73,4 @@ def _lower_score(spec: Spec, score: float | None, baseline: float | None) -> str
 def _cache_is_off(metrics: Metrics, detail: Detail) -> bool:
     if detail.settings.prefix_cache is not None:
         return not detail.settings.prefix_cache
-    return metrics.cached_tokens == 0 and any(request.turn for request in detail.requests)
+    return metrics.cache_hit_rate == 0 and any(request.turn for request in detail.requests)

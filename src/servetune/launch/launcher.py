@@ -5,160 +5,196 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-from servetune.engines import Answer, flag_changes, took_effect
-from servetune.errors import HostError, LaunchError, LoadError
+from servetune.engines import Answer, JitHome, Settings, too_many_devices
+from servetune.errors import HostError, LaunchError, LoadError, PatchError
 from servetune.hosts import Host
-from servetune.launch.conditions import observe, require_same, with_outputs
+from servetune.launch import steps
+from servetune.launch.conditions import conditions_for, observe, with_outputs
 from servetune.launch.judge import Reference, judged, unfit_baseline
 from servetune.launch.probe import evaluate, probe
-from servetune.launch.rig import Rig
 from servetune.launch.server import OutOfTime, Server, serving
+from servetune.launch.stage import Stage
 from servetune.ledger.entries import CONDITIONS, DETAIL, LAUNCH, Cause, Detail, Launch, Outcome, Status
-from servetune.load import run_round, warm_up
+from servetune.load import warm_up, write_export
+from servetune.patches import Watch, watch
 from servetune.planning import Order, Role
 from servetune.records import digest
-from servetune.session import Session
+from servetune.secrets import Secrets
 from servetune.text import tail
+from servetune.variants import Change, Config
 
 SCORES = {"throughput": "output_tokens_per_s", "interactivity": "interactivity_p50"}
 _CAUSES = {OutOfTime: Cause.DEADLINE, HostError: Cause.HOST}
 
 
 @dataclass
-class _Attempt:
+class _Flight:
     """A launch in flight. Its record grows as it goes, so an abort keeps what was known by then."""
 
     order: Order
+    config: Config
     host: Host
-    log: Path
+    folder: Path
     record: Launch
 
     def note(self, **fields: object) -> None:
         self.record = self.record.model_copy(update=fields)
 
+    def warn(self, text: str) -> None:
+        self.note(warnings=(*self.record.warnings, text))
+
 
 class Launcher:
-    def __init__(self, session: Session, rig: Rig) -> None:
-        self.session, self.rig = session, rig
-        self.launches = session.book.all(LAUNCH)
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.session, self.rig = stage, stage.session, stage.rig
+        self._launches = self.session.book.all(LAUNCH)
+        self._by_key = {launch.key: launch for launch in self._launches.values()}
+        self._last_number = max(map(int, self._launches), default=0)
         self._lock = threading.Lock()
-        self._by_key = {launch.key: launch for launch in self.launches.values()}
-        first = next((launch for launch in self.launches.values() if launch.finished), None)
-        detail = first and session.book.get(DETAIL, first.id)
+        first = next((launch for launch in self.launches if launch.finished), None)
+        detail = first and self.session.book.get(DETAIL, first.id)
         self.reference = Reference(first, detail) if first and detail else None
-        self.conditions = observe(rig, session.hosts[0])
-        if self.reference and (recorded := session.book.get(CONDITIONS)):
-            require_same(recorded, self.conditions)
-            self.conditions = recorded
-        session.book.add(CONDITIONS, self.conditions)
+        self.conditions = conditions_for(self.session, self.rig, measured=self.reference is not None)
+
+    @property
+    def launches(self) -> list[Launch]:
+        with self._lock:
+            return list(self._launches.values())
 
     def key(self, order: Order) -> str:
         """Equal for two launches only if the second would tell us nothing new."""
         conditions = self.conditions.model_dump(exclude={"outputs"})
-        return digest(self.session.id, conditions, self.rig.identity(order.stack), order.seed, order.repeat)
+        load = (order.seed, order.repeat, order.concurrency, order.role is Role.PROFILE)
+        return digest(self.session.id, conditions, self.rig.identity(order.stack), load)
 
     def recorded(self, key: str) -> Launch | None:
         """The latest launch with this key."""
         return self._by_key.get(key)
 
     def launch(self, order: Order, host: Host, stack_version: int) -> Launch:
-        attempt, started = self._begin(order, host, stack_version), time.monotonic()
+        flight = self._begin(order, host, stack_version)
         try:
-            self._run(attempt)
-        except (LaunchError, LoadError, HostError, OutOfTime) as error:
-            scrub = self.session.secrets.scrub
-            cause = _CAUSES.get(type(error), Cause.SERVER)
-            attempt.note(outcome=Outcome.ABORTED, cause=cause, score=None, metrics=None)
-            attempt.note(failure=scrub(str(error)), log_tail=scrub(tail(attempt.log)))
-        attempt.note(seconds=time.monotonic() - started)
-        self._write(attempt.record)
-        self.session.mark(Status.RUNNING)
-        return attempt.record
-
-    def _begin(self, order: Order, host: Host, stack_version: int) -> _Attempt:
-        with self._lock:
-            record = Launch(
-                id=f"{max(map(int, self.launches), default=0) + 1:03}",
-                key=self.key(order),
-                session=self.session.id,
-                flow_run=self.session.flow_run,
-                phase=self.session.phase,
-                role=order.role,
-                group=order.group,
-                candidates=tuple(candidate.name for candidate in order.stack),
-                identity=self.rig.identity(order.stack),
-                stack_version=stack_version,
-                seed=order.seed,
-                repeat=order.repeat,
-                engine=self.rig.engine.name,
-                engine_version=self.rig.installed.version,
-                host=host.name,
-                started_at=time.time(),
+            self._run(flight)
+        except (LaunchError, LoadError, PatchError, HostError, OutOfTime) as error:
+            cause = Cause.DEADLINE if self.session.out_of_time() else _CAUSES.get(type(error), Cause.SERVER)
+            failure, log_tail = map(self.session.secrets.scrub, (str(error), tail(flight.folder / "server.log")))
+            flight.note(
+                outcome=Outcome.ABORTED, cause=cause, failure=failure, log_tail=log_tail, score=None, metrics=None
             )
-            self.launches[record.id] = record
-        return _Attempt(order, host, self.session.folder / "launches" / record.id / "server.log", record)
+        flight.note(seconds=time.time() - flight.record.started_at)
+        self._write(flight.record)
+        self.session.mark(Status.RUNNING)
+        return flight.record
+
+    def _begin(self, order: Order, host: Host, stack_version: int) -> _Flight:
+        with self._lock:
+            self._last_number = number = self._last_number + 1
+        record = Launch(
+            id=f"{number:03}",
+            key=self.key(order),
+            session=self.session.id,
+            flow_run=self.session.flow_run,
+            phase=self.session.phase,
+            role=order.role,
+            group=order.group,
+            candidates=tuple(candidate.name for candidate in order.stack),
+            identity=self.rig.identity(order.stack),
+            stack_version=stack_version,
+            seed=order.seed,
+            repeat=order.repeat,
+            engine=self.rig.engine.name,
+            engine_version=self.rig.installed.version,
+            host=host.name,
+            started_at=time.time(),
+        )
+        return _Flight(order, self.rig.config(order.stack), host, self.session.launch_folder(record.id), record)
 
     def _write(self, record: Launch) -> None:
         self.session.book.add(LAUNCH, record, record.id)
         with self._lock:
-            self.launches[record.id] = self._by_key[record.key] = record
+            self._launches[record.id] = self._by_key[record.key] = record
 
-    def _run(self, attempt: _Attempt) -> None:
-        config, port = self.rig.config(attempt.order.stack), attempt.host.free_port()
-        command = self.rig.command(config, attempt.host, port)
-        attempt.note(argv=tuple(command.argv), env=dict(command.env))
-        self._write(attempt.record)
-        with serving(self.session, self.rig, attempt.host, config, command, port, attempt.log) as server:
-            detail = self._measure(attempt, server)
-            if evaluated := self._needs_evaluation(attempt):
-                attempt.note(eval_score=evaluate(server))
-        spec = self.session.spec
-        if self.reference:
-            attempt.record = judged(spec, attempt.record, detail, self.reference, evaluated=evaluated)
-        elif why := unfit_baseline(spec, attempt.record, detail):
+    def _run(self, flight: _Flight) -> None:
+        rig, host, config = self.rig, flight.host, flight.config
+        if why := too_many_devices(rig.engine, config.args, self.conditions.hardware):
             raise LaunchError(why)
-        else:
-            self.reference = Reference(attempt.record, detail)
-            self.conditions = with_outputs(self.conditions, observe(self.rig, attempt.host))
-            self.session.book.add(CONDITIONS, self.conditions)
-        self.session.book.add(DETAIL, detail, attempt.record.id)
+        if tree := rig.tree(config):
+            self.stage.build(tree, host)
+        jit, port = self.stage.jit_home(config, host), host.free_port()
+        extras = [Change(env={name: path for name, path in jit.env.items() if name not in config.env})]
+        if profiling := flight.order.role is Role.PROFILE:
+            (flight.folder / "trace").mkdir(parents=True, exist_ok=True)
+            extras.append(rig.engine.profiling(host.push(flight.folder / "trace"), rig.installed) or Change())
+        for extra in extras:
+            config = config.changed(extra, rig.engine.dialect)
+        start = rig.start(config, host, port, flight.folder)
+        flight.note(argv=tuple(start.command.argv), env=dict(start.command.env), source=tree and tree.digest)
+        flight.note(started_at=time.time())  # a build is paid once, and is no part of a launch's price
+        self._write(flight.record)
+        unproved = tree and config.patches and not any(e.proof and e.source == tree.digest for e in self.launches)
+        reads = watch(tree, host) if tree and unproved else None
+        with serving(self.session, rig, host, config, start, port, flight.folder / "server.log") as server:
+            warm_up(server.endpoint, self.session.spec.workload, flight.order.seed, abort=server.check)
+            if profiling:
+                steps.profile(server, self.session.spec.workload, flight.order.seed, flight.folder / "trace")
+                flight.note(outcome=Outcome.COMPLETE, cause=None)
+                return
+            detail = self._measure(flight, server, jit, reads)
+            if evaluated := self._needs_evaluation(flight):
+                flight.note(eval_score=evaluate(server))
+        self._judge(flight, detail, evaluated)
 
-    def _measure(self, attempt: _Attempt, server: Server) -> Detail:
-        spec, seed, secrets = self.session.spec, attempt.order.seed, self.session.secrets
-        warm_up(server.endpoint, spec.workload, seed, abort=server.check)
-        answers = probe(server)
+    def _measure(self, flight: _Flight, server: Server, jit: JitHome, reads: Watch | None) -> Detail:
+        spec, secrets = self.session.spec, self.session.secrets
+        answers, processes = probe(server), server.process.command_lines()
+        settings = self._read_back(flight, server, processes)
+        workload = steps.at_concurrency(spec.workload, flight.order.concurrency)
+        played = steps.play(self.rig, server, workload, flight.order.seed, jit)
+        if reads:
+            proof = reads.proof(processes)
+            if proof.ran is False:
+                raise LaunchError(f"the patch did not take effect: {proof.detail}")
+            flight.note(proof=proof)
+            if proof.ran is None:
+                flight.warn(f"could not tell whether it ran the patched copy: {proof.detail}")
+        if played.round.client_bound:
+            flight.warn("the client was the bottleneck, so the server may be faster than it measured")
+        flight.note(
+            outcome=Outcome.TRUNCATED if played.round.truncated else Outcome.COMPLETE,
+            cause=None,
+            metrics=played.round.metrics,
+            score=getattr(played.round.metrics, SCORES[spec.goal]),
+            cold=played.compiled,
+        )
+        write_export(played.round.requests, flight.folder / "requests.jsonl")
+        sealed = [[secrets.scrub(word) for word in Secrets().seal_words(line)] for line in processes]
+        return Detail(requests=played.round.requests, answers=answers, settings=settings, processes=sealed)
+
+    def _read_back(self, flight: _Flight, server: Server, processes: list[list[str]]) -> Settings:
         settings = self.rig.engine.settings(server.endpoint.url, server.log_text(), server.endpoint.api_key)
-        processes = server.process.command_lines()
-        attempt.note(engine_version=settings.version or attempt.record.engine_version)
-        if attempt.order.stack:
-            after = [secrets.unseal(word) for word in self.rig.config(attempt.order.stack).args]
-            before = [secrets.unseal(word) for word in self.rig.baseline.args]
-            changes = flag_changes(self.rig.engine.dialect, before, after)
-            effect = took_effect(self.rig.engine, *changes, settings, processes, port=server.port)
-            attempt.note(effect=effect.model_copy(update={"reason": secrets.scrub(effect.reason)}))
+        flight.note(engine_version=settings.version or flight.record.engine_version)
+        if flight.config.args != self.rig.baseline.args:
+            flight.note(effect=(effect := steps.effect_of(self.rig, flight.config, server, settings, processes)))
             if effect.answer is Answer.NO:
                 raise LaunchError(f"the change did not take effect: {effect.reason}")
-        played = run_round(server.endpoint, spec.workload, seed, abort=server.check)
-        if played.metrics.errors and not played.truncated:
-            server.check_after_errors()
-        attempt.note(
-            outcome=Outcome.TRUNCATED if played.truncated else Outcome.COMPLETE,
-            cause=None,
-            metrics=played.metrics,
-            score=getattr(played.metrics, SCORES[spec.goal]),
-            warnings=("the client was the bottleneck, so the server may be faster",) if played.client_bound else (),
-        )
-        sealed = [[secrets.scrub(word) for word in secrets.seal_words(line)] for line in processes]
-        return Detail(requests=played.requests, answers=answers, settings=settings, processes=sealed)
+        return settings
 
-    def _needs_evaluation(self, attempt: _Attempt) -> bool:
+    def _needs_evaluation(self, flight: _Flight) -> bool:
         """An evaluation is slow, so it runs on the baseline, and once on each stack that is about to be kept."""
         if not self.session.spec.quality.command:
             return False
-        if self.reference is None:
-            return True
-        with self._lock:
-            passed = {
-                each.identity for each in self.launches.values() if each.eval_score is not None and not each.refusal
-            }
-        return attempt.order.role in (Role.CONFIRM, Role.FINAL) and attempt.record.identity not in passed
+        passed = {each.identity for each in self.launches if each.eval_score is not None and not each.refusal}
+        paired = flight.order.role in (Role.CONFIRM, Role.FINAL)
+        return self.reference is None or (paired and flight.record.identity not in passed)
+
+    def _judge(self, flight: _Flight, detail: Detail, evaluated: bool) -> None:
+        spec, book = self.session.spec, self.session.book
+        if self.reference:
+            flight.record = judged(spec, flight.record, detail, self.reference, evaluated=evaluated)
+        elif why := unfit_baseline(spec, flight.record, detail):
+            raise LaunchError(why)
+        else:
+            self.conditions = with_outputs(self.conditions, observe(self.rig, flight.host))
+            book.add(CONDITIONS, self.conditions)
+            self.reference = Reference(flight.record, detail)
+        book.add(DETAIL, detail, flight.record.id)

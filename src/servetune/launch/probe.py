@@ -7,8 +7,8 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from servetune.hosts import Command
-from servetune.launch.rig import fill
 from servetune.launch.server import Server
+from servetune.launch.words import fill
 from servetune.verdicts.quality import Answer, Token
 
 PROBES = (

@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,8 +10,9 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from servetune.engines import Answer
-from servetune.errors import LaunchError, ServetuneError
-from servetune.hosts import Command, Host, Process
+from servetune.engines.scripts import ScriptLaunch
+from servetune.errors import HostError, LaunchError, ServetuneError
+from servetune.hosts import Host, Process
 from servetune.launch.rig import Rig
 from servetune.load import Endpoint
 from servetune.session import Session
@@ -29,9 +30,11 @@ class Stopping(ServetuneError):
 @dataclass(frozen=True)
 class Server:
     session: Session
+    host: Host
     process: Process
     port: int
     log: Path
+    detached_log: Path | None
     http: httpx.Client
     endpoint: Endpoint
 
@@ -50,25 +53,26 @@ class Server:
         raise LaunchError("the server stopped answering")
 
     def log_text(self) -> str:
-        return self.log.read_text(errors="replace")
+        return _detached(self.host, self.detached_log) or self.log.read_text(errors="replace")
 
 
 @contextmanager
 def serving(
-    session: Session, rig: Rig, host: Host, config: Config, command: Command, port: int, log: Path
+    session: Session, rig: Rig, host: Host, config: Config, start: ScriptLaunch, port: int, log: Path
 ) -> Iterator[Server]:
     api_key = rig.api_key(config)
     with ExitStack() as stack:
         stack.callback(session.secrets.scrub_file, log)  # some engines print their keys
-        process = host.start(rig.unsealed(command), log)
+        stack.callback(_adopt, host, start.server_log, log)
+        process = host.start(rig.unsealed(start.command), log)
         stack.callback(process.stop)
         url = stack.enter_context(host.reach(port))
         # Plain HTTP on loopback: no proxy, and no certificates to load. llama.cpp drops reused connections.
         headers = {"Connection": "close"} | ({"Authorization": f"Bearer {api_key}"} if api_key else {})
         http = stack.enter_context(httpx.Client(base_url=url, headers=headers, trust_env=False, verify=False))
         _await_health(session, process, http, port)
-        model = _served_model(rig, http, rig.model_on(host), process)
-        yield Server(session, process, port, log, http, Endpoint(url, model, api_key))
+        model = _served_model(rig, http, rig.model_on(host, config), process)
+        yield Server(session, host, process, port, log, start.server_log, http, Endpoint(url, model, api_key))
 
 
 def _check(session: Session, process: Process, verb: str) -> None:
@@ -126,3 +130,18 @@ def _served_model(rig: Rig, http: httpx.Client, model: str, process: Process) ->
         if matches := [name for name in names if answers[name] is wanted]:
             return matches[0]
     raise LaunchError(f"the server serves {', '.join(map(repr, names))}, and the spec names the model {model!r}")
+
+
+def _detached(host: Host, log: Path | None) -> str:
+    """What a server that its script detached has written to a log of its own."""
+    if log:
+        host.pull(log.parent)
+    return log.read_text(errors="replace") if log and log.exists() else ""
+
+
+def _adopt(host: Host, detached_log: Path | None, log: Path) -> None:
+    """A launch has one log."""
+    if detached_log:
+        with suppress(HostError), log.open("a", encoding="utf-8") as file:
+            file.write(_detached(host, detached_log))
+        detached_log.unlink(missing_ok=True)

@@ -3,14 +3,20 @@
 from enum import StrEnum
 from pathlib import Path
 
+from servetune import planning
+from servetune.agents import Advice, Attempt, Review
 from servetune.engines import Effect, Settings
+from servetune.engines.scripts import PreparedScript
+from servetune.evidence import Evidence
 from servetune.hosts import Hardware
 from servetune.ledger.gateway import Topic
 from servetune.load import Metrics, Request
-from servetune.planning import Purse, Standing
+from servetune.patches import Patch, Proof, Series
+from servetune.planning import Curve, Purse, Role, Shift, Standing
 from servetune.records import Record, digest
 from servetune.spec.model import Spec
-from servetune.verdicts import Headline, Ruling
+from servetune.variants import Change
+from servetune.verdicts import Headline, Ruling, Verdict
 from servetune.verdicts.quality import Answer
 
 PHASES = ("baseline", "explore", "integrate_patch", "kernel_agent", "report")
@@ -128,9 +134,23 @@ class Launch(Record):
     eval_score: float | None = None
     refusal: str | None = None
     wrong_answers: bool = False
-    cold: bool = False
-    """It compiled something inside its scored round."""
+    source: str | None = None
+    """The content hash of the source that it was started from."""
+    proof: Proof | None = None
+    """Whether it ran the patched copy. Only the first launch of a source is asked."""
+    cold: str | None = None
+    """The sign that it compiled something inside its scored round."""
     warnings: tuple[str, ...] = ()
+
+    @property
+    def started(self) -> bool:
+        """False if it failed before its server, as in a build."""
+        return bool(self.argv)
+
+    @property
+    def scored(self) -> bool:
+        """Whether its score is on the session's own workload."""
+        return self.score is not None and self.role != Role.SWEEP
 
     @property
     def finished(self) -> bool:
@@ -151,19 +171,46 @@ class Detail(Record):
 
 
 class Deployment(Record):
-    """How to start a stack. Words may hold {port}, {source} and sealed secrets."""
+    """How to start a stack. Words may hold {port} and sealed secrets."""
 
     argv: tuple[str, ...]
     env: dict[str, str]
     unset_env: tuple[str, ...]
     cwd: str
-    source: str | None = None
 
 
 class Caveat(Record):
     """Something that the report's reader should know or distrust."""
 
     text: str
+
+
+class Overlap(Record):
+    """A measured patch that has at least half of another's lines."""
+
+    patch: str
+    verdict: Verdict
+    share: float
+
+
+class Patchset(Record):
+    patches: tuple[Patch, ...]
+
+
+class Names(Record):
+    names: tuple[str, ...]
+
+
+class Curves(Record):
+    baseline: Curve
+    final: Curve | None
+    """None when the defaults stand."""
+
+
+class Trend(Record):
+    since: str
+    """The session before this one."""
+    shift: Shift
 
 
 OPENING = Topic("opening", Opening)
@@ -178,3 +225,23 @@ STANDING = Topic("standing", Standing)
 HEADLINE = Topic("headline", Headline)
 DEPLOYMENT = Topic("deployment", Deployment)
 CAVEAT = Topic("caveat", Caveat)
+SCRIPT = Topic("script", PreparedScript)
+PROPOSED = Topic("proposed", Patchset)
+"""The patches that the session began with, so that a resume does not read their files again."""
+PATCH = Topic("patch", Patch)
+"""Each patch that was grounded, under its candidate's name."""
+OVERLAP = Topic("overlap", Overlap)
+SERIES = Topic("series", Series)
+EVIDENCE = Topic("evidence", Evidence)
+ADVICE = Topic("advice", Advice)
+REVIEW = Topic("review", Review)
+ATTEMPT = Topic("attempt", Attempt)
+REPAIR = Topic("repair", Change)
+ARRIVALS = Topic("arrivals", Names)
+"""Which specialists had answered at each look, since a replay must meet them at the same ones."""
+REMEMBERED = Topic("remembered", Names)
+"""The earlier sessions that this one draws on."""
+SWEEP = Topic("sweep", Curves)
+TREND = Topic("trend", Trend)
+SETTING = Topic("setting", planning.Conditions)
+"""What the session's verdicts hold for, as later sessions compare it."""

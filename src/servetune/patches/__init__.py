@@ -2,7 +2,6 @@
 
 from servetune.patches.build import build
 from servetune.patches.grounding import check_patch
-from servetune.patches.origins import resolve_source
 from servetune.patches.patch import Grounding, Patch, State, find_patches, overlap, patch_from_text, read_patch
 from servetune.patches.proof import Proof, Watch, watch
 from servetune.patches.series import Series, export_series
@@ -27,7 +26,6 @@ __all__ = [
     "overlap",
     "patch_from_text",
     "read_patch",
-    "resolve_source",
     "watch",
     "worktree",
 ]

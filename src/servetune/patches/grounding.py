@@ -10,9 +10,10 @@ from pathlib import Path, PurePosixPath
 
 from servetune.errors import PatchError
 from servetune.patches.diffs import FileDiff, parse, render
-from servetune.patches.origins import Root, locate, resolve_source
+from servetune.patches.origins import Root, locate
 from servetune.patches.patch import Grounding, Patch, State, read_patch
 from servetune.patches.repository import GitError, Repository
+from servetune.spec.source import resolve_source
 from servetune.text import printable
 
 _NOT_INSTALLED = re.compile(r"(tests?|docs?|benchmarks?|examples?|\.\w+)/|[^/]+\.(md|rst)$")

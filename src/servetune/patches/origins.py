@@ -9,8 +9,8 @@ from pathlib import Path
 from servetune.errors import BadInput, PatchError
 from servetune.patches.repository import GitError, git, names
 from servetune.records import Record
+from servetune.spec.source import URL
 
-_URL = re.compile(r"(?:git\+)?((?:[a-z]+://[^/]*/|[\w.-]+@[\w.-]+:)[^#@]*)(?:[#@](.*))?", re.IGNORECASE)
 _FIND_PACKAGE = """
 import importlib.util, sys
 spec = importlib.util.find_spec(sys.argv[1]) or sys.exit("it is not installed there")
@@ -36,15 +36,7 @@ class Root(Record):
 
     @property
     def fetched(self) -> bool:
-        return _URL.fullmatch(self.source) is not None
-
-
-def resolve_source(text: str, folder: Path) -> str:
-    """A source as typed in a spec in that folder, with a path made absolute."""
-    text = text.strip()
-    if text.lower().startswith("package:"):
-        return f"package:{text.partition(':')[2].strip()}"
-    return text if _URL.fullmatch(text) else str((folder / Path(text).expanduser()).resolve())
+        return URL.fullmatch(self.source) is not None
 
 
 def without_password(text: str) -> str:
@@ -57,7 +49,7 @@ def locate(sources: Sequence[str], python: str, scratch: Path) -> list[Root]:
     for number, source in enumerate(sources, 1):
         if source.startswith("package:"):
             root = _package(source, python, scratch)
-        elif url := _URL.fullmatch(source):
+        elif url := URL.fullmatch(source):
             root = _folder(_fetch(url[1], url[2] or "HEAD", scratch / str(number)), without_password(source))
         else:
             root = _folder(Path(source), source)

@@ -60,13 +60,13 @@ class Patch(Record):
 class PatchSettings(Section):
     """The TOML file beside a patch."""
 
-    args: Words = []  # noqa: RUF012
+    args: Words = []
     """Flags that the patch needs."""
-    env: Environment = {}  # noqa: RUF012
+    env: Environment = {}
     """Variables that the patch needs."""
-    remove_args: Words = []  # noqa: RUF012
+    remove_args: Words = []
     """Flags to take away."""
-    unset_env: Words = []  # noqa: RUF012
+    unset_env: Words = []
     """Variables to take away."""
     root: str = ""
     """The name of the source that it is for, where it would apply to several."""

@@ -20,10 +20,11 @@ from filelock import FileLock
 from servetune.errors import BadInput, PatchError
 from servetune.patches.files import copy, is_bytecode, is_heavy, link_target, whole
 from servetune.patches.grounding import Placed, apply, place
-from servetune.patches.origins import Root, listing, locate, resolve_source, walk, without_password
+from servetune.patches.origins import Root, listing, locate, walk, without_password
 from servetune.patches.patch import Grounding, Patch, State
 from servetune.patches.repository import Repository
 from servetune.records import Record, digest
+from servetune.spec.source import resolve_source
 
 LIMIT_FILES = 500_000
 

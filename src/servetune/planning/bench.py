@@ -15,6 +15,9 @@ class Role(StrEnum):
     RACE = "race"
     CONFIRM = "confirm"
     FINAL = "final"
+    PROFILE = "profile"
+    """Never scored."""
+    SWEEP = "sweep"
 
 
 class Order(Record):
@@ -27,6 +30,8 @@ class Order(Record):
     role: Role
     group: str
     """Names the comparison that the launch belongs to."""
+    concurrency: int | None = None
+    """A sweep's, in place of the workload's own."""
 
 
 class Sample(Record):

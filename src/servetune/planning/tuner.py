@@ -15,7 +15,7 @@ from servetune.verdicts import Headline, Ruling, Verdict
 
 
 class Tuner:
-    """Call `baseline`, then `explore` and `try_each` as there is work, then `conclude`.
+    """Call `baseline`, then `remember`, `explore` and `try_one` as there is work, then `conclude`.
 
     `expected` says how many patches and kernel attempts will come, so that earlier phases leave them their share.
     `set_aside` launches, up to half of those left, are left for after the conclusion, such as a sweep's.
@@ -30,14 +30,15 @@ class Tuner:
         *,
         expected: Mapping[Kind, int] | None = None,
         set_aside: int = 0,
-        memory: Memory | None = None,
     ) -> None:
         self._lab = Lab(bench, budget, seed)
         self._contest = Contest(self._lab, guarded=objective == "interactivity")
         self._field = self._contest.field
-        self._recall = Recall(memory, bench.identity, budget.keep_pct)
+        self._recall = Recall(None, bench.identity, budget.keep_pct)
         self._expected = expected or {}
         self._set_aside = set_aside
+        self._held: dict[Kind, int] = {}
+        """What each phase leaves to later ones, fixed as it begins."""
 
     @property
     def stack(self) -> Stack:
@@ -51,20 +52,25 @@ class Tuner:
             self._contest.screen([()] * repeats, Role.BASELINE)
         self._set_aside = min(self._set_aside, self._lab.left // 2)
 
+    def remember(self, memory: Memory) -> None:
+        """Draws on earlier sessions. It follows the baseline, since only a running server may tell its build."""
+        self._recall = Recall(memory, self._lab.bench.identity, self._lab.budget.keep_pct)
+
     def explore(self, candidates: Sequence[Candidate], inbox: Inbox | None = None) -> list[Ruling]:
         """Finds the best stack of these, of earlier sessions' and of those proposed meanwhile."""
         earlier, ordered = self._recall.plan(candidates)
         self._phase(Kind.VARIANT, inbox).run(ordered, first=earlier)
         return [self._field.rulings[candidate.name] for candidate in candidates]
 
-    def try_each(self, candidates: Sequence[Candidate]) -> list[Ruling]:
-        """Tries each in turn on the stack as it then is."""
-        if not candidates:
-            return []
-        phase = self._phase(candidates[0].kind)
-        for done, candidate in enumerate(candidates, start=1):
-            phase.run([candidate], leave=min(len(candidates) - done, phase.spare // 2))
-        return [self._field.rulings[candidate.name] for candidate in candidates]
+    def try_one(self, candidate: Candidate, to_come: int = 0) -> Ruling:
+        """Tries it on the stack as it now is, and leaves a launch for each of those to come in this phase."""
+        phase = self._phase(candidate.kind)
+        phase.run([candidate], leave=min(to_come, phase.spare // 2))
+        return self._field.rulings[candidate.name]
+
+    def can_spare_a_launch(self) -> bool:
+        """For a profile, which decides nothing."""
+        return self._phase(Kind.KERNEL).spare > 0
 
     def minutes_to_write(self) -> float | None:
         """How long an agent may work, if its patch is still to be measured. None: no deadline. 0: do not start it."""
@@ -99,7 +105,8 @@ class Tuner:
 
     def _phase(self, kind: Kind, inbox: Inbox | None = None) -> Phase:
         self._lab.read_purse()
-        held = self._set_aside + held_back(max(0, self._lab.left - self._set_aside), kind, self._expected)
+        later = held_back(max(0, self._lab.left - self._set_aside), kind, self._expected)
+        held = self._held.setdefault(kind, self._set_aside + later)
         return Phase(self._contest, Queue(self._lab, self._field, self._recall), held, inbox)
 
     def _scores(self) -> tuple[float, ...]:

@@ -1,8 +1,9 @@
-"""Writes a session's report into its folder."""
+"""Writes a session's report into its folder, and gives its pages to Prefect."""
 
 import os
 from pathlib import Path
 
+from servetune.evidence import render_markdown
 from servetune.ledger import Book
 from servetune.report import render
 from servetune.report.script import launch_script
@@ -14,10 +15,26 @@ def write_report(workspace: Workspace, book: Book) -> Story:
     story, folder = story_of(workspace, book), workspace.session_folder(book.session)
     _replace(folder / "report.json", story.report.model_dump_json(indent=2) + "\n")
     _replace(folder / "report.md", render.markdown(story))
+    if story.evidence:
+        _replace(folder / "trace-evidence.md", render_markdown(story.evidence))
+    if story.script_diff:
+        _replace(folder / "script.diff", story.script_diff)
     if story.deployment:
         _replace(folder / "launch.sh", launch_script(story.deployment))
         (folder / "launch.sh").chmod(0o755)
     return story
+
+
+def pages(story: Story) -> dict[str, tuple[str, str]]:
+    """Markdown for Prefect's artifacts: each page's description and text, by key."""
+    found = {"report": ("The report", render.markdown(story))}
+    if story.deployment:
+        found["command"] = ("What to deploy", render.Fenced(launch_script(story.deployment), "sh"))
+    if story.script_diff:
+        found["script-diff"] = ("How the launch script's copy was patched", render.Fenced(story.script_diff, "diff"))
+    if story.evidence:
+        found["evidence"] = ("Why the server is slow", render_markdown(story.evidence))
+    return found
 
 
 def _replace(path: Path, text: str) -> None:

@@ -5,7 +5,7 @@ import shlex
 
 from servetune.ledger.entries import Deployment
 
-_FIELD = re.compile(r"\{(port|source)\}|\$\{secret:(\w+)\}")
+_FIELD = re.compile(r"(\{port\})|\$\{secret:(\w+)\}")
 
 
 def command_line(deployment: Deployment) -> str:
@@ -13,7 +13,7 @@ def command_line(deployment: Deployment) -> str:
     unset = [word for name in deployment.unset_env for word in ("-u", name)]
     settings = [f"{name}={value}" for name, value in deployment.env.items()]
     words = [*(["env", *unset, *settings] if unset or settings else []), *deployment.argv]
-    return " ".join(_quoted(word, deployment.source or "") for word in words)
+    return " ".join(_quoted(word) for word in words)
 
 
 def launch_script(deployment: Deployment) -> str:
@@ -25,10 +25,10 @@ def launch_script(deployment: Deployment) -> str:
     )
 
 
-def _quoted(word: str, source: str) -> str:
+def _quoted(word: str) -> str:
     pieces, end = [], 0
     for field in _FIELD.finditer(word):
         pieces.append(shlex.quote(word[end : field.start()]) if field.start() > end else "")
-        pieces.append({"port": '"${PORT:-8000}"', "source": shlex.quote(source)}.get(field[1], f'"${field[2]}"'))
+        pieces.append('"${PORT:-8000}"' if field[1] else f'"${field[2]}"')
         end = field.end()
     return "".join(pieces) + (shlex.quote(word[end:]) if word[end:] or not pieces else "")

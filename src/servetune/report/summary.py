@@ -4,8 +4,21 @@ import statistics
 from dataclasses import dataclass
 
 from servetune.errors import LedgerError
+from servetune.evidence import Evidence, Gap
 from servetune.ledger import Book, entries
-from servetune.ledger.entries import Conditions, Deployment, Launch, Opening, Phase, PhaseStatus, Progress, Status
+from servetune.ledger.entries import (
+    Conditions,
+    Curves,
+    Deployment,
+    Launch,
+    Opening,
+    Overlap,
+    Phase,
+    PhaseStatus,
+    Progress,
+    Status,
+    Trend,
+)
 from servetune.planning import Standing
 from servetune.records import Record
 from servetune.report.script import command_line
@@ -23,6 +36,7 @@ class CandidateRow(Record):
     gain_interval_pct: tuple[float, float] | None
     changes_numerics: bool
     launches: tuple[str, ...]
+    overlaps_measured: Overlap | None
 
 
 class Report(Record):
@@ -46,6 +60,11 @@ class Report(Record):
     caveats: list[str]
     phases: list[Phase]
     candidates: list[CandidateRow]
+    gaps: list[Gap]
+    sweep: Curves | None
+    since_last: Trend | None
+    series: list[str]
+    """The kept patches, as files for `git am`."""
     folder: str
 
 
@@ -57,6 +76,8 @@ class Story:
     launches: list[Launch]
     headline: Headline | None
     deployment: Deployment | None
+    evidence: Evidence | None
+    script_diff: str
 
     @property
     def refused_winners(self) -> list[CandidateRow]:
@@ -77,7 +98,11 @@ def story_of(workspace: Workspace, book: Book) -> Story:
     progress, launches = status_of(workspace, book), list(book.all(entries.LAUNCH).values())
     headline, deployment = book.get(entries.HEADLINE), book.get(entries.DEPLOYMENT)
     standing, phases = book.get(entries.STANDING) or Standing(), book.all(entries.PHASE)
-    baseline = [each.score for each in launches if each.score and not each.candidates and not each.refusal]
+    baseline = [
+        each.score for each in launches if each.score and each.scored and not each.candidates and not each.refusal
+    ]
+    evidence = next(reversed(book.all(entries.EVIDENCE).values()), None)
+    script, series, overlaps = book.get(entries.SCRIPT), book.get(entries.SERIES), book.all(entries.OVERLAP)
     report = Report(
         session=book.session,
         name=opening.spec.name,
@@ -90,22 +115,30 @@ def story_of(workspace: Workspace, book: Book) -> Story:
         baseline_score=statistics.geometric_mean(baseline) if baseline else None,
         noise_pct=standing.noise_pct,
         detectable_pct=standing.detectable_pct,
-        launches=len(launches),
+        launches=sum(launch.started for launch in launches),
         minutes=progress.spent_s / 60,
         command=command_line(deployment) if deployment else None,
-        caveats=[caveat.text for caveat in book.all(entries.CAVEAT).values()],
+        caveats=[caveat.text for caveat in book.all(entries.CAVEAT).values()]
+        + list(series.notes[1:] if series else ()),
         phases=[phases.get(name) or _not_reached(name) for name in entries.PHASES],
-        candidates=[_row(ruling, concluded=headline is not None) for ruling in book.all(entries.RULING).values()],
+        candidates=[
+            _row(ruling, overlaps, concluded=headline is not None) for ruling in book.all(entries.RULING).values()
+        ],
+        gaps=list(evidence.gaps) if evidence else [],
+        sweep=book.get(entries.SWEEP),
+        since_last=book.get(entries.TREND),
+        series=[str(file) for file in series.files] if series else [],
         folder=str(workspace.session_folder(book.session)),
     )
-    return Story(report, opening, book.get(entries.CONDITIONS), launches, headline, deployment)
+    conditions = book.get(entries.CONDITIONS)
+    return Story(report, opening, conditions, launches, headline, deployment, evidence, script.diff if script else "")
 
 
 def _not_reached(name: str) -> Phase:
     return Phase(name=name, status=PhaseStatus.SKIPPED, reason="the session did not reach it")
 
 
-def _row(ruling: Ruling, *, concluded: bool) -> CandidateRow:
+def _row(ruling: Ruling, overlaps: dict[str, Overlap], *, concluded: bool) -> CandidateRow:
     verdict, reason = ruling.verdict, ruling.reason
     if verdict is Verdict.KEPT and not concluded:
         verdict, reason = Verdict.UNCONFIRMED, f"{reason}; the session has not reached its final comparison"
@@ -118,4 +151,5 @@ def _row(ruling: Ruling, *, concluded: bool) -> CandidateRow:
         gain_interval_pct=ruling.interval_pct,
         changes_numerics=ruling.candidate.changes_numerics,
         launches=ruling.launches,
+        overlaps_measured=overlaps.get(ruling.candidate.name),
     )

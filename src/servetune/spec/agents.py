@@ -44,11 +44,11 @@ VariableName = Annotated[str, AfterValidator(_variable_name)]
 class Kernel(Section):
     """The coding agent that writes kernels. Without one, the kernel phase writes the hand-off and ends."""
 
-    agent: AgentCommand = []  # noqa: RUF012
+    agent: AgentCommand = []
     """A command, in which {handoff} is the hand-off's path; or claude-code or codex, and any further flags."""
-    allowed_paths: Annotated[list[str], OneOrMany] = []  # noqa: RUF012
+    allowed_paths: Annotated[list[str], OneOrMany] = []
     """Files, folders or globs in the source that the agent may change. Empty: all of the source."""
-    read_paths: Annotated[list[SpecPath], OneOrMany] = []  # noqa: RUF012
+    read_paths: Annotated[list[SpecPath], OneOrMany] = []
     """Other source roots for the agent to read, such as a kernel library."""
     targets: int = Field(2, ge=1, le=20)
     """How many of the hottest targets the agent works on."""
@@ -78,7 +78,7 @@ class Agents(Section):
     """The model's name at the endpoint."""
     base_url: str = ""
     """A compatible endpoint, as its SDK takes it: with /v1 for openai, without for anthropic. Empty: the vendor's."""
-    command: AgentCommand = []  # noqa: RUF012
+    command: AgentCommand = []
     """In place of `api`: a command, in which {handoff} is the question's path; or claude-code or codex."""
     key_env: VariableName = ""
     """The variable that holds the key. Empty: the vendor's usual one, and no key at all for a `base_url`."""

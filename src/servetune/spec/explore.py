@@ -51,9 +51,7 @@ class Variant(Edit):
         return self
 
     def label(self) -> str:
-        settings = [f"{name}={value}" for name, value in self.env.items()]
-        removals = [f"without {name}" for name in (*self.remove_args, *self.unset_env)]
-        return self.name.strip() or " ".join([*settings, *self.args, *removals])
+        return self.name.strip() or str(self.change())
 
 
 class Explore(Section):
@@ -65,6 +63,8 @@ class Explore(Section):
     """Values for each flag or variable. true and false add and remove a flag; a nested list is several arguments."""
     variants: Annotated[list[Variant], OneOrMany] = Field(default=[], max_length=MOST_VALUES)
     """Named changes, each tried as given."""
+    retry: Annotated[list[str], OneOrMany] = []
+    """Names of candidates to measure although an earlier session settled them; `*` is all."""
 
     @field_validator("grid")
     @classmethod

@@ -49,7 +49,9 @@ def _explain(problem: ErrorDetails) -> str:
     elif problem["type"] == "model_type":
         message = f"should be a table; write [{key}] and its keys below it"
     else:
-        message = f"{problem['msg'].removeprefix('Input ')}, not {repr(problem['input'])[:60]}"
+        # Text is not quoted back, since it may be a key that was pasted in the wrong place.
+        given = problem["input"]
+        message = problem["msg"].removeprefix("Input ") + (f", not {given}" if isinstance(given, int | float) else "")
     return f"{key}: {message}" if key else message
 
 

@@ -1,16 +1,20 @@
 """The spec's tables."""
 
 from datetime import datetime
+from itertools import combinations
 from typing import Annotated, Literal, Self
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, Field, ValidationInfo, field_validator, model_validator
 
+from servetune.spec.agents import Agents, Kernel
 from servetune.spec.budget import Budget
 from servetune.spec.explore import Explore
 from servetune.spec.hosts import HostSpec
-from servetune.spec.section import Environment, Lowercase, OneOrMany, Section, Words, beside_spec
+from servetune.spec.install import Install
+from servetune.spec.section import Environment, Lowercase, OneOrMany, Section, SpecPath, Words, beside_spec
+from servetune.spec.source import resolve_source
 from servetune.spec.workload import Workload
 
 
@@ -22,6 +26,7 @@ def _path_or_name(value: str, info: ValidationInfo) -> str:
 
 
 PathOrName = Annotated[str, AfterValidator(_path_or_name)]
+Source = Annotated[str, AfterValidator(lambda value, info: resolve_source(value, beside_spec(".", info)))]
 Limit = Annotated[float | None, Field(gt=0)]
 
 
@@ -38,6 +43,14 @@ class Server(Section):
     """Variables set for the server."""
     command: Words = []
     """Starts the server, in place of the engine's own command. {port}, {model} and {source} are filled in."""
+    script: SpecPath = ""
+    """In place of `command`: a launch script, which gets PORT, MODEL, SOURCE and the engine's EXTRA_*_ARGS."""
+    source: Annotated[list[Source], OneOrMany] = []
+    """What patches apply to: a checkout, a folder, a git URL with #ref, or package:NAME. {source} is our copy."""
+    build: Words = []
+    """Runs in the copy of the source before its first launch."""
+    build_timeout_s: float = Field(default=3600, gt=0)
+    """A build's time limit."""
     python: PathOrName = ""
     """The interpreter that has vLLM or SGLang installed. By default, `python3` on the host."""
     start_timeout_s: float = Field(default=1800, gt=0)
@@ -45,13 +58,33 @@ class Server(Section):
 
     @model_validator(mode="after")
     def _can_start(self) -> Self:
-        if self.engine == "custom" and not self.command:
+        if self.command and self.script:
+            raise ValueError("`command` and `script` are both given; remove one")
+        if not self.source and (
+            self.build or any("{source}" in word for word in [*self.command, *self.args, self.model])
+        ):
+            raise ValueError("`build` and {source} need `source`; name the folder or repository there")
+        if self.engine == "custom" and not (self.command or self.script):
             raise ValueError('a custom engine needs a command, such as ["python", "server.py", "--port", "{port}"]')
         if self.engine != "custom" and not self.model:
             raise ValueError(f"{self.engine} needs a model; give its path or hub id")
         if self.command and not any("{port}" in word for word in [*self.command, *self.args, *self.env.values()]):
             raise ValueError('the command must listen where servetune says; add "--port", "{port}" to it')
         return self
+
+
+class Patches(Section):
+    """Source patches to try, in order."""
+
+    paths: Annotated[list[SpecPath], OneOrMany] = []
+    """Files, or folders read in name order. A patch is named after its file's stem."""
+
+
+class Sweep(Section):
+    """The baseline and the final stack over a ladder of loads."""
+
+    concurrency: Annotated[list[Annotated[int, Field(ge=1, le=4096)]], OneOrMany] = Field(default=[], max_length=64)
+    """The concurrencies to compare them at. Each costs two launches."""
 
 
 class Quality(Section):
@@ -123,11 +156,30 @@ class Spec(Section):
     server: Server
     workload: Workload = Workload()
     explore: Explore = Explore()
+    patches: Patches = Patches()
+    kernel: Kernel = Kernel()
+    agents: Agents = Agents()
+    sweep: Sweep = Sweep()
     quality: Quality = Quality()
     limits: Limits = Limits()
     budget: Budget = Budget()
+    schedule: Schedule = Schedule()
+    install: Install = Install()
     hosts: Annotated[list[HostSpec], OneOrMany] = []
     """Where servers run. By default, on this machine."""
+
+    @model_validator(mode="after")
+    def _tables_agree(self) -> Self:
+        if not self.server.source and (self.patches.paths or self.kernel.agent):
+            raise ValueError("patches and a kernel agent need server.source; name what they change there")
+        if self.workload.client == "script" and (not self.server.script or self.goal != "throughput"):
+            raise ValueError('workload.client = "script" needs server.script, and measures only throughput')
+        for one, other in combinations([host for host in self.hosts if not host.block], 2):
+            if one.ssh == other.ssh and not (
+                one.devices and other.devices and {*one.devices}.isdisjoint(other.devices)
+            ):
+                raise ValueError("hosts: two entries share a machine's devices; give each its own `devices`")
+        return self
 
     @property
     def goal(self) -> str:

@@ -43,8 +43,8 @@ class Workload(Section):
     """The longest pause between two turns of a trace. Longer ones are cut to it."""
     round_seconds: float = Field(default=600, gt=0, le=86_400)
     """Time limit of a round. A round that reaches it is truncated, and still counts."""
-    client: Annotated[Literal["builtin", "aiperf"], Lowercase] = "builtin"
-    """Who sends the requests. aiperf must be on this machine's PATH."""
+    client: Annotated[Literal["builtin", "aiperf", "script"], Lowercase] = "builtin"
+    """Who sends the requests. aiperf must be on this machine's PATH; script is the launch script's client phase."""
 
     @model_validator(mode="before")
     @classmethod

@@ -22,6 +22,11 @@ class Change(Record):
     patch: str | None = None
     """The identity of a source patch."""
 
+    def __str__(self) -> str:
+        settings = [f"{name}={value}" for name, value in self.env.items()]
+        removals = [f"without {name}" for name in (*self.remove_args, *self.unset_env)]
+        return " ".join([*settings, *self.args, *removals])
+
 
 class Candidate(Record):
     name: str

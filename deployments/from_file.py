@@ -1,0 +1,20 @@
+"""The session as a work pool runs it."""
+
+from pathlib import Path
+
+from prefect import flow
+
+from servetune.flows.session import session
+from servetune.spec.files import load_spec
+
+
+@flow(name="session", persist_result=False)
+def session_from_file(spec_file: str, workspace: str = ".servetune") -> str:
+    """Runs a session on the spec as its file has it now. Returns the session's id.
+
+    Args:
+        spec_file: The spec's path on the worker.
+        workspace: The folder for the logs and the reports, on the worker.
+    """
+    path = Path(spec_file).expanduser().absolute()
+    return session.fn(load_spec(path), str(path), workspace)

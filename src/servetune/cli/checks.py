@@ -1,0 +1,44 @@
+"""The commands that need no session. Each exits 1 if its check says no, or cannot tell."""
+
+from contextlib import closing
+from pathlib import Path
+
+import typer
+
+from servetune.cli.output import say, say_json
+
+
+def inspect(path: Path, against: Path | None, json: bool) -> None:
+    from servetune.evidence import inspect_path, render_text
+
+    found = inspect_path(path.expanduser(), against and against.expanduser())
+    say_json(found) if json else say(render_text(found))
+
+
+def patch(path: Path, sources: list[str], json: bool) -> None:
+    from servetune.patches import State, check_patch
+
+    grounding = check_patch(path.expanduser(), sources)
+    say_json(grounding) if json else say(f"{grounding.state}: {grounding.detail}")
+    raise typer.Exit(0 if grounding.state is State.APPLIES else 1)
+
+
+def doctor(python: str, accelerator: str | None, json: bool) -> None:
+    from servetune.doctor import diagnose
+    from servetune.hosts import Accelerator, LocalHost
+
+    with closing(LocalHost()) as host:
+        found = diagnose(
+            host,
+            str(Path(python).expanduser()) if "~" in python else python,
+            Accelerator(accelerator) if accelerator else None,
+        )
+    if json:
+        say_json(found)
+    else:
+        for name, value in found.hardware.model_dump(exclude_none=True).items():
+            say(f"{name.replace('_', ' ')}: {value}")
+        say(f"torch for {found.accelerator} in {found.python}: {found.torch.state}. {found.torch.detail}", "bold")
+        for problem in found.problems:
+            say(problem, "yellow")
+    raise typer.Exit(0 if found.ok else 1)

@@ -1,0 +1,71 @@
+"""Artifacts. They are made outside the phases, so that they belong to the session's own run."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import copy_context
+from typing import cast
+from uuid import UUID
+
+from prefect import task
+from prefect.artifacts import (
+    create_markdown_artifact,
+    create_progress_artifact,
+    create_table_artifact,
+    update_progress_artifact,
+)
+from prefect.cache_policies import NO_CACHE
+
+from servetune.ledger.entries import PHASES
+from servetune.report import Story, pages, words
+from servetune.session import Session
+from servetune.tasks.outage import despite_outage
+from servetune.workspace import slug
+
+PROGRESS_EVERY_S = 10
+MOST_ROWS = 1000
+
+
+@contextmanager
+def showing_progress(session: Session) -> Iterator[None]:
+    """From a thread of its own, since a call to an absent server takes over a minute to fail."""
+    ended = threading.Event()
+
+    def show() -> None:
+        with despite_outage("show the progress"):
+            bar = cast(UUID, create_progress_artifact(0, f"{slug(session.spec.name)}-progress", "Progress"))
+            while not ended.wait(PROGRESS_EVERY_S):
+                with despite_outage("show the progress"):
+                    update_progress_artifact(bar, _percent(session), f"Progress: {session.phase}")
+            update_progress_artifact(bar, 100, f"Progress: ended in {session.phase}")
+
+    thread = threading.Thread(target=copy_context().run, args=(show,), name="progress", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join(2)
+
+
+def _percent(session: Session) -> float:
+    minutes = session.spec.budget.minutes
+    by_time = session.spent_s() / 60 / minutes if minutes else 0
+    return 100 * min(0.99, max(by_time, PHASES.index(session.phase) / len(PHASES)))
+
+
+def publish(story: Story) -> None:
+    rows = [
+        {"candidate": row.name, "verdict": row.verdict, "gain": words.percent(row.gain_pct), "why": row.reason}
+        for row in story.report.candidates[:MOST_ROWS]
+    ]
+    with despite_outage("store the artifacts"):
+        _publish(slug(story.report.name), pages(story), rows)
+
+
+@task(name="publish", task_run_name="publish artifacts", cache_policy=NO_CACHE, persist_result=False)
+def _publish(name: str, markdown: dict[str, tuple[str, str]], rows: list[dict[str, str]]) -> None:
+    for key, (description, text) in markdown.items():
+        create_markdown_artifact(text, f"{name}-{key}", description)
+    if rows:
+        create_table_artifact(rows, f"{name}-candidates", "The candidates")
