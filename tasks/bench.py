@@ -55,9 +55,7 @@ class LedgerBench:
     def rule(self, ruling: Ruling) -> None:
         self.session.book.add(RULING, ruling, ruling.candidate.name)
         if ruling.verdict is Verdict.REFUSED and (ruling.gain_pct or 0) > 0:
-            self.session.warn(
-                f"{ruling.candidate.name} measured {ruling.gain_pct:+.1f}% and was refused: {ruling.reason}"
-            )
+            self.session.warn(f"{ruling.candidate.name} looked faster and was refused: {ruling.reason}")
 
     def note(self, standing: Standing) -> None:
         if standing == self.standing:

@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 
 from servetune.errors import BadInput
@@ -26,6 +27,10 @@ class Secrets:
 
     def __init__(self) -> None:
         self._values: dict[str, str] = {}
+
+    @cached_property
+    def _inherited(self) -> dict[str, str]:
+        return {name: value for name, value in os.environ.items() if is_secret(name, value)}
 
     def seal(self, data: object) -> object:
         """Plain data with placeholders for secret variables, values of secret flags and passwords in URLs."""
@@ -53,8 +58,7 @@ class Secrets:
 
     def scrub(self, text: str) -> str:
         """Output of another program, less every secret that it could have been given."""
-        inherited = {name: value for name, value in os.environ.items() if is_secret(name, value)}
-        for name, value in (inherited | self._values).items():
+        for name, value in (self._inherited | self._values).items():
             if len(value) >= _SHORTEST_SCRUBBED:
                 text = text.replace(value, f"${{secret:{name}}}")
         return text

@@ -59,7 +59,7 @@ def test_rows_1_9_10_18_a_faster_server_that_fails_a_gate_is_refused(project):
     for name, (_, why) in faults.items():
         assert row(report, name).verdict == "refused"
         assert why in row(report, name).reason
-    assert any("garbage measured +" in caveat for caveat in report.caveats)
+    assert any("garbage looked faster and was refused" in caveat for caveat in report.caveats)
 
 
 def test_rows_12_13_15_a_crash_is_unmeasured_once_and_the_session_goes_on(project):

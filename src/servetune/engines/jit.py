@@ -88,7 +88,7 @@ def compiled_in_window(host: Host, home: JitHome, seconds: float, window_log: st
     """
     if said := _COMPILING.search(window_log):
         return f"the server logged: {said[0]}"
-    written = host.call(_written_lately, home.watched, seconds) if home.watched else None
+    written = host.scan(_written_lately, home.watched, seconds) if home.watched else None
     return f"the server wrote {written}" if written else None
 
 

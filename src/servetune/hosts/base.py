@@ -58,6 +58,9 @@ class Host(Protocol):
     def call(self, function: Callable[..., object], *args: object, timeout_s: float = 60) -> object:
         """Runs a self-contained, standard-library function on the host. Arguments and result are JSON data."""
 
+    def scan(self, function: Callable[..., object], *args: object) -> object:
+        """As `call`, for a function that only looks at files. This machine starts no process for it."""
+
     def free_port(self) -> int: ...
 
     def reach(self, port: int) -> AbstractContextManager[str]:

@@ -4,7 +4,7 @@ import contextlib
 import socket
 import subprocess
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 
 from servetune.errors import HostError
@@ -47,6 +47,9 @@ class LocalHost(WardedHost):
             return ChildPipes([self.python, *PYTHON_FLAGS, str(WARDEN)], log)
         except OSError as error:
             raise HostError(f"{self.name}: {error}") from error
+
+    def scan(self, function: Callable[..., object], *args: object) -> object:
+        return function(*args)
 
     def free_port(self) -> int:
         return free_port()

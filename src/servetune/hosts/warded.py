@@ -78,6 +78,9 @@ class WardedHost(ABC):
             raise HostError(f"{self.name}: {function.__name__} failed: {reason}")
         return json.loads(finished.output.rpartition(_RESULT)[2].partition("\n")[0])
 
+    def scan(self, function: Callable[..., object], *args: object) -> object:
+        return self.call(function, *args)
+
     def free_port(self) -> int:
         return int(str(self.call(free_port)))
 
