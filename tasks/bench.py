@@ -36,7 +36,7 @@ class LedgerBench:
     def __init__(self, launcher: Launcher) -> None:
         self.launcher, self.session = launcher, launcher.session
         self.standing = Standing()
-        self._readings = 0
+        self._purses, self._readings = self.session.book.all(PURSE), 0
         self._measured: dict[str, Order] = {}
 
     def identity(self, stack: Stack) -> str:
@@ -50,10 +50,12 @@ class LedgerBench:
 
     def purse(self) -> Purse:
         self._readings += 1
-        return self.session.book.once(PURSE, self._purse_now, str(self._readings))
+        if (purse := self._purses.get(str(self._readings))) is None:
+            self.session.book.defer(PURSE, purse := self._purse_now(), str(self._readings))
+        return purse
 
     def rule(self, ruling: Ruling) -> None:
-        self.session.book.add(RULING, ruling, ruling.candidate.name)
+        self.session.book.defer(RULING, ruling, ruling.candidate.name)
         if ruling.verdict is Verdict.REFUSED and (ruling.gain_pct or 0) > 0:
             self.session.warn(f"{ruling.candidate.name} looked faster and was refused: {ruling.reason}")
 
@@ -63,7 +65,7 @@ class LedgerBench:
         if standing.noise_pct is not None and self.standing.noise_pct is None:
             log.info("%s", words.noise(standing.noise_pct, standing.detectable_pct))
         self.standing = standing
-        self.session.book.add(STANDING, standing)
+        self.session.book.defer(STANDING, standing)
 
     def show_duplicates(self, rulings: Sequence[Ruling]) -> None:
         """Gives each skipped twin of a measured candidate its task, which Prefect shows as Cached."""

@@ -94,9 +94,12 @@ class Session:
         left = self.minutes_left()
         return left is not None and left <= 0
 
-    def mark(self, status: Status, reason: str | None = None) -> None:
+    def progress(self, status: Status, reason: str | None = None) -> Progress:
         reason = reason and self.secrets.scrub(reason)
-        self.book.add(PROGRESS, Progress(status=status, reason=reason, spent_s=self.spent_s(), flow_run=self.flow_run))
+        return Progress(status=status, reason=reason, spent_s=self.spent_s(), flow_run=self.flow_run)
+
+    def mark(self, status: Status, reason: str | None = None) -> None:
+        self.book.add(PROGRESS, self.progress(status, reason))
 
     def warn(self, text: str) -> None:
         """Logs a caveat, and keeps it for the report."""

@@ -38,9 +38,9 @@ def library():
 
 @pytest.fixture
 def check(tmp_path, library):
-    python = sys.executable if library == "numpy" else os.environ.get("SERVETUNE_TEST_TORCH_PYTHON")
+    python = sys.executable if library == "numpy" else os.environ.get("SERVETUNE_TEST_VLLM_PYTHON")
     if not python:
-        pytest.skip("SERVETUNE_TEST_TORCH_PYTHON is not set")
+        pytest.skip("SERVETUNE_TEST_VLLM_PYTHON is not set")
 
     def run(candidate, reference=HONEST, *, inside="engine", python=python, timeout_s=240, **case):
         for tree, code in (("référence tree", reference), ("work tree", candidate)):

@@ -42,7 +42,9 @@ def test_a_read_sees_what_another_process_just_wrote(tmp_path):
 def test_one_bad_record_blocks_neither_a_batch_nor_a_read(tmp_path, caplog):
     book = Ledger(tmp_path).begin("one")
     batch = {"a": "fine", "b": "half a pair \ud800", "c": "damaged later", "d": "fine"}
-    book.add_all(CAVEAT, [(key, Caveat.model_construct(text=text)) for key, text in batch.items()])
+    for key, text in batch.items():
+        book.defer(CAVEAT, Caveat.model_construct(text=text), key)
+    assert book.count(CAVEAT) == 3
     with sqlite3.connect(tmp_path / "ledger.db") as database:
         database.execute("update servetune_entries set body = '{' where key = 'c'")
 

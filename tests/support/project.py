@@ -50,8 +50,8 @@ class Project:
 
     def __exit__(self, *_):
         for process in self._started:
-            process.kill()
-            process.communicate()
+            with process:
+                process.kill()
 
     def write(self, flags="", variants=None, **tables):
         """`flags` are the baseline's, and `variants` maps names to flags. Tables are merged over small defaults."""

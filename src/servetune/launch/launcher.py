@@ -14,7 +14,7 @@ from servetune.launch.judge import Reference, judged, unfit_baseline
 from servetune.launch.probe import evaluate, probe
 from servetune.launch.server import OutOfTime, Server, serving
 from servetune.launch.stage import Stage
-from servetune.ledger.entries import CONDITIONS, DETAIL, LAUNCH, Cause, Detail, Launch, Outcome, Status
+from servetune.ledger.entries import CONDITIONS, DETAIL, LAUNCH, PROGRESS, Cause, Detail, Launch, Outcome, Status
 from servetune.load import warm_up, write_export
 from servetune.patches import Watch, watch
 from servetune.planning import Order, Role
@@ -82,8 +82,8 @@ class Launcher:
                 outcome=Outcome.ABORTED, cause=cause, failure=failure, log_tail=log_tail, score=None, metrics=None
             )
         flight.note(seconds=time.time() - flight.record.started_at)
+        self.session.book.defer(PROGRESS, self.session.progress(Status.RUNNING))
         self._write(flight.record)
-        self.session.mark(Status.RUNNING)
         return flight.record
 
     def _begin(self, order: Order, host: Host, stack_version: int) -> _Flight:
@@ -197,4 +197,4 @@ class Launcher:
             self.conditions = with_outputs(self.conditions, observe(self.rig, flight.host))
             book.add(CONDITIONS, self.conditions)
             self.reference = Reference(flight.record, detail)
-        book.add(DETAIL, detail, flight.record.id)
+        book.defer(DETAIL, detail, flight.record.id)

@@ -2,8 +2,9 @@
 
 import logging
 import os
+import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,12 +54,8 @@ class Ledger:
     def close(self) -> None:
         self._engine.dispose()
 
-    def _append(self, rows: list[dict[str, object]]) -> None:
-        with self._transaction() as connection:
-            connection.execute(entries.insert(), rows)
-
     def _read(self, topic: Topic[R], where: sa.ColumnElement[bool]) -> dict[str, R]:
-        query = sa.select(entries.c.key, entries.c.body).where(entries.c.topic == topic.name, where)
+        query = sa.select(entries.c.key, entries.c.body).where(where)
         with self._transaction() as connection:
             bodies = dict(connection.execute(query.order_by(entries.c.number)).all())
         records = {}
@@ -78,38 +75,39 @@ class Ledger:
             raise LedgerError(f"the ledger {self._engine.url}: {error.orig}") from error
 
 
-@dataclass(frozen=True)
 class Book:
-    """One session's part of the ledger. Nothing is written but through one, and nothing is cached."""
+    """One session's part of the ledger. Nothing is written but through one, and no read is cached."""
 
-    ledger: Ledger
-    session: str
+    def __init__(self, ledger: Ledger, session: str) -> None:
+        self.ledger, self.session = ledger, session
+        self._deferred: list[dict[str, object]] = []
+        self._lock = threading.RLock()
 
     def add(self, topic: Topic[R], record: R, key: str = "") -> None:
-        self._append([(topic.name, key, record.model_dump_json())])
+        """Commits the record, in one transaction with all that were deferred."""
+        with self._lock:
+            self._deferred.append(self._row(topic, record, key))
+            self._flush()
 
-    def add_all(self, topic: Topic[R], records: Iterable[tuple[str, R]]) -> None:
-        """Writes in one transaction. A record that cannot be stored is reported and left out."""
-        rows = []
-        for key, record in records:
-            try:
-                rows.append((topic.name, key, record.model_dump_json()))
-            except PydanticSerializationError as error:
-                log.warning("The %s %r cannot be stored: %s", topic.name, key, error)
-        self._append(rows)
+    def defer(self, topic: Topic[R], record: R, key: str = "") -> None:
+        """For what a replay would write again, since a commit waits for the disk. A bad record is left out."""
+        try:
+            with self._lock:
+                self._deferred.append(self._row(topic, record, key))
+        except PydanticSerializationError as error:
+            log.warning("The %s %r cannot be stored: %s", topic.name, key, error)
 
     def all(self, topic: Topic[R]) -> dict[str, R]:
         """By key, in the order in which the keys first came."""
-        return self.ledger._read(topic, entries.c.session == self.session)
+        return self.ledger._read(topic, self._scope(topic))
 
     def get(self, topic: Topic[R], key: str = "") -> R | None:
-        where = (entries.c.session == self.session) & (entries.c.key == _storable(key))
-        return self.ledger._read(topic, where).get(_storable(key))
+        return self.ledger._read(topic, self._scope(topic) & (entries.c.key == _storable(key))).get(_storable(key))
 
     def count(self, topic: Topic[R]) -> int:
-        where = (entries.c.session == self.session) & (entries.c.topic == topic.name)
+        query = sa.select(sa.func.count(entries.c.key.distinct())).where(self._scope(topic))
         with self.ledger._transaction() as connection:
-            return connection.scalar(sa.select(sa.func.count(entries.c.key.distinct())).where(where)) or 0
+            return connection.scalar(query) or 0
 
     def once(self, topic: Topic[R], make: Callable[[], R], key: str = "") -> R:
         """The record under a key, made the first time. This is what lets a resumed session replay itself."""
@@ -117,10 +115,21 @@ class Book:
             self.add(topic, record := make(), key)
         return record
 
-    def _append(self, rows: list[tuple[str, str, str]]) -> None:
-        shared = {"session": self.session, "at": time.time()}
-        if rows:
-            self.ledger._append([{"topic": t, "key": _storable(key), "body": body, **shared} for t, key, body in rows])
+    def _scope(self, topic: Topic[R]) -> sa.ColumnElement[bool]:
+        """What a read may see, which includes what was deferred."""
+        with self._lock:
+            if any(row["topic"] == topic.name for row in self._deferred):
+                self._flush()
+        return (entries.c.session == self.session) & (entries.c.topic == topic.name)
+
+    def _row(self, topic: Topic[R], record: R, key: str) -> dict[str, object]:
+        body = record.model_dump_json()
+        return {"session": self.session, "topic": topic.name, "key": _storable(key), "at": time.time(), "body": body}
+
+    def _flush(self) -> None:
+        with self.ledger._transaction() as connection:
+            connection.execute(entries.insert(), self._deferred)
+        self._deferred.clear()
 
 
 def _storable(key: str) -> str:
