@@ -36,7 +36,8 @@ class Rig:
         self.patches: dict[str, Patch] = {}
         """Each patch that a stack may hold, by identity."""
         self.program, flags = split_command([] if script else server.command or self.engine.command(self.python))
-        self.as_written = Config(args=(*flags, *server.args), env=({"PYTHON": python} if python else {}) | server.env)
+        told = {"PYTHON": self.python} if script and (python or server.python) else {}
+        self.as_written = Config(args=(*flags, *server.args), env=told | server.env)
         cache_on = Change(remove_args=self.engine.cache_off_flags if spec.workload.agentic else ())
         self.baseline = self.as_written.changed(cache_on, self.engine.dialect)
 

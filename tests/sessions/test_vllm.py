@@ -1,0 +1,33 @@
+"""examples/vllm-cpu as a whole session on real vLLM."""
+
+import json
+import os
+import shutil
+
+import pytest
+
+from support import REPOSITORY
+from support.project import row
+
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
+
+
+def test_the_example_goes_through_all_five_phases(project):
+    example = REPOSITORY / "examples" / "vllm-cpu"
+    python = os.environ.get("SERVETUNE_TEST_VLLM_PYTHON", str(example / ".venv/bin/python"))
+    if not os.access(python, os.X_OK):
+        pytest.skip("run examples/vllm-cpu/install.sh examples/vllm-cpu/.venv, or set SERVETUNE_TEST_VLLM_PYTHON")
+    shutil.copytree(example, project.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
+    project.spec.write_text(project.spec.read_text().replace('".venv/bin/python"', json.dumps(python)))
+
+    report = project.run()
+
+    folder, launches = project.workspace.session_folder(report.session), project.launches()
+    print((folder / "report.md").read_text())
+    assert [phase.status for phase in report.phases] == ["done"] * 5
+    assert "--no-enable-prefix-caching" in (folder / "script.diff").read_text()
+    assert launches[0].metrics.cached_tokens > 0
+    assert "fused_add_rms_norm" in (folder / "handoff" / "handoff.md").read_text()
+    assert row(report, "kernel-1.1").gain_pct is not None
+    assert any(launch.proof and launch.proof.ran for launch in launches)
+    assert project.survivors() == []
