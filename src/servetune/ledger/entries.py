@@ -201,6 +201,10 @@ class Names(Record):
     names: tuple[str, ...]
 
 
+class Moment(Record):
+    at: float
+
+
 class Curves(Record):
     baseline: Curve
     final: Curve | None
@@ -239,8 +243,8 @@ ATTEMPT = Topic("attempt", Attempt)
 REPAIR = Topic("repair", Change)
 ARRIVALS = Topic("arrivals", Names)
 """Which specialists had answered at each look, since a replay must meet them at the same ones."""
-REMEMBERED = Topic("remembered", Names)
-"""The earlier sessions that this one draws on."""
+REMEMBERED = Topic("remembered", Moment)
+"""The session draws on what others had written by then."""
 SWEEP = Topic("sweep", Curves)
 TREND = Topic("trend", Trend)
 SETTING = Topic("setting", planning.Conditions)

@@ -78,8 +78,9 @@ class Ledger:
 class Book:
     """One session's part of the ledger. Nothing is written but through one, and no read is cached."""
 
-    def __init__(self, ledger: Ledger, session: str) -> None:
-        self.ledger, self.session = ledger, session
+    def __init__(self, ledger: Ledger, session: str, until: float | None = None) -> None:
+        """Entries that were written after `until` are not read."""
+        self.ledger, self.session, self._until = ledger, session, until
         self._deferred: list[dict[str, object]] = []
         self._lock = threading.RLock()
 
@@ -120,7 +121,8 @@ class Book:
         with self._lock:
             if any(row["topic"] == topic.name for row in self._deferred):
                 self._flush()
-        return (entries.c.session == self.session) & (entries.c.topic == topic.name)
+        in_time = sa.true() if self._until is None else entries.c.at <= self._until
+        return (entries.c.session == self.session) & (entries.c.topic == topic.name) & in_time
 
     def _row(self, topic: Topic[R], record: R, key: str) -> dict[str, object]:
         body = record.model_dump_json()
