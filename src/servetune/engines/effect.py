@@ -36,16 +36,17 @@ def took_effect(
     *,
     port: int,
     script_host: Host | None = None,
+    script_cwd: str = ".",
 ) -> Effect:
     """Any no is no, and else one unknown flag leaves the whole unknown.
 
     `command_lines` are the process tree's, parents first. `script_host` is given when the flags travelled in the
-    engine's EXTRA_*_ARGS variable, which a server might read for itself.
+    engine's EXTRA_*_ARGS variable, which a server might read for itself. Relative paths start at `script_cwd`.
     """
     dialect = engine.dialect
     argv = _server_argv(engine, command_lines, port)
     if argv and script_host and not engine.runs_in(argv):
-        argv = None if script_host.call(_may_read, argv, engine.extra_args_variable) else argv
+        argv = None if script_host.call(_may_read, argv, engine.extra_args_variable, script_cwd) else argv
     adding = [flag for flag in parse_flags(added) if flag.name]
     removing = [flag for flag in parse_flags(dialect.without(removed, [flag.name for flag in adding])) if flag.name]
     # A later use of a setting overrides an earlier one, which is then not expected to show.
@@ -70,12 +71,12 @@ def _server_argv(engine: Engine, command_lines: Sequence[Sequence[str]], port: i
     return lines[-1] if lines else None
 
 
-def _may_read(argv: list[str], variable: str) -> bool:
+def _may_read(argv: list[str], variable: str, cwd: str) -> bool:
     """False only if the command line names a program's source, and no such file mentions the variable."""
     import pathlib
 
     try:
-        sources = [pathlib.Path(word).read_bytes() for word in argv if word.endswith((".py", ".js", ".rb", ".pl"))]
+        sources = [pathlib.Path(cwd, word).read_bytes() for word in argv if word.endswith((".py", ".js", ".rb", ".pl"))]
     except OSError:
         return True
     return not sources or any(variable.encode() in source for source in sources)

@@ -20,8 +20,8 @@ PROFILE_TOKENS = 16
 def effect_of(rig: Rig, config: Config, server: Server, settings: Settings, processes: list[list[str]]) -> Effect:
     before, after = ([rig.secrets.unseal(word) for word in each.args] for each in (rig.baseline, config))
     changes = flag_changes(rig.engine.dialect, before, after)
-    script_host = server.host if rig.script else None
-    effect = took_effect(rig.engine, *changes, settings, processes, port=server.port, script_host=script_host)
+    host, cwd = (server.host, server.host.path(rig.script.root / rig.script.cwd)) if rig.script else (None, ".")
+    effect = took_effect(rig.engine, *changes, settings, processes, port=server.port, script_host=host, script_cwd=cwd)
     return effect.model_copy(update={"reason": rig.secrets.scrub(effect.reason)})
 
 
