@@ -1,19 +1,22 @@
 """The first phase: the server as it runs today."""
 
+from contextlib import suppress
 from functools import partial
 
 from servetune import agents
 from servetune.blocks.agents import load_key
 from servetune.briefing import context
+from servetune.errors import BadInput
 from servetune.evidence import gather
 from servetune.flows.run import Run, phase
+from servetune.inputs import check_inputs, listed_patches
 from servetune.launch.launcher import Launcher
 from servetune.launch.rig import Rig, interpreter
 from servetune.launch.stage import Stage
 from servetune.ledger.entries import ADVICE, LAUNCH, PROPOSED, REPAIR, Cause, Launch, Patchset
-from servetune.load import Metrics, check_workload
-from servetune.memory import patches_kept_last, recall
-from servetune.patches import Patch, find_patches
+from servetune.load import Metrics
+from servetune.memory import kept_patches_first, recall
+from servetune.patches import Patch
 from servetune.planning import Tuner
 from servetune.records import digest
 from servetune.session import Session
@@ -28,24 +31,28 @@ from servetune.verdicts.gates import broken_limit
 def baseline(run: Run) -> None:
     """Prepares the hosts, and measures the server as it runs today and how much one launch differs from the next."""
     session, spec = run.session, run.session.spec
-    check_workload(spec.workload)
-    run.patches = list(session.book.once(PROPOSED, lambda: Patchset(patches=tuple(_patches(session)))).patches)
+    # Until a launch has finished, a resume takes in whatever the user has mended.
+    measured = any(launch.finished for launch in session.book.all(LAUNCH).values())
+    if not measured:
+        check_inputs(spec)
+    run.patches = _patches(session, measured)
     _find_agents(run)
-    stage = _set_the_stage(session)
+    stage = _set_the_stage(session, measured)
     run.rig = stage.rig
-    _measure(run, stage)
+    _measure(run, stage, (session.book.get(REPAIR) if measured else None) or Change())
     run.tuner.remember(recall(run.launcher))
     reference = run.launcher.reference
     if reference and (why := broken_limit(reference.launch.metrics or Metrics(), spec.limits)):
         session.warn(f"The baseline does not meet the limits: {why}.")
 
 
-def _patches(session: Session) -> list[Patch]:
-    listed = find_patches(session.spec.patches.paths)
-    kept = patches_kept_last(session) if session.spec.server.source else []
-    by_content = {(patch.identity, digest(patch.change)): patch for patch in reversed(listed)}
-    first = [by_content.get((patch.identity, digest(patch.change)), patch) for patch in kept]
-    return first + [patch for patch in listed if patch not in first]
+def _patches(session: Session, measured: bool) -> list[Patch]:
+    listed: list[Patch] = []
+    with suppress(BadInput):  # A replay needs the files only for their secrets, and a missing one is named when used.
+        listed = listed_patches(session.spec, session.secrets)
+    if not (measured and (proposed := session.book.get(PROPOSED))):
+        session.book.add(PROPOSED, proposed := Patchset(patches=tuple(kept_patches_first(session, listed))))
+    return list(proposed.patches)
 
 
 def _find_agents(run: Run) -> None:
@@ -56,14 +63,14 @@ def _find_agents(run: Run) -> None:
     run.adviser = agents.adviser(spec.agents, here, agents_key)
 
 
-def _set_the_stage(session: Session) -> Stage:
+def _set_the_stage(session: Session, measured: bool) -> Stage:
     spec, server = session.spec, session.spec.server
     python = prepare.install_torch(session) if spec.install.packages else ""
     ours_to_start = not (server.script or server.command)
     if server.engine in ("vllm", "sglang") and not python and (ours_to_start or interpreter(spec) != "python3"):
         prepare.check_torch(session)
     script = prepare.patch_launch_script(session) if server.script else None
-    sources = prepare.snapshot_sources(session, python or interpreter(spec)) if server.source else None
+    sources = prepare.snapshot_sources(session, python or interpreter(spec), measured) if server.source else None
     stage = Stage(session, Rig(spec, session.home, session.secrets, python=python, script=script, sources=sources))
     if sources:
         prepare.build_baseline(stage)
@@ -74,12 +81,10 @@ def _set_the_stage(session: Session) -> Stage:
     return stage
 
 
-def _measure(run: Run, stage: Stage) -> None:
+def _measure(run: Run, stage: Stage, repair: Change) -> None:
     """A baseline that does not start may be repaired by a specialist, within its tries."""
     session, rig = run.session, stage.rig
     as_given, tried = rig.baseline, list[agents.Tried]()
-    measured = any(launch.finished for launch in session.book.all(LAUNCH).values())
-    repair = (session.book.get(REPAIR) if measured else None) or Change()
     while True:
         rig.baseline = as_given.changed(repair, rig.engine.dialect)
         session.book.add(REPAIR, repair)
@@ -106,7 +111,7 @@ def _start_tuning(run: Run, stage: Stage) -> None:
         spec.goal,
         seed=int(digest(run.session.id)[:8], 16),
         expected={Kind.PATCH: len(run.patches), Kind.KERNEL: attempts},
-        set_aside=2 * len(spec.sweep.concurrency),
+        set_aside=2 * len(set(spec.sweep.concurrency)),
     )
     run.tuner.baseline()
 

@@ -43,18 +43,7 @@ def kernel_agent(run: Run) -> None:
     if run.kernel_agent is None:
         raise Skip(f"the spec names no kernel agent; the hand-off for one is {handoff}")
     if _minutes(run) is None:
-        purse = run.bench.purse()
-        left = [
-            f"{n:.3g} {unit}"
-            for unit, n in (("minutes", purse.minutes_left), ("launches", purse.launches_left))
-            if n is not None
-        ]
-        raise Skip(
-            f"underfunded: after what the final comparison needs of the {' and '.join(left)} left, "
-            f"an attempt and its launches of {purse.launch_minutes:.2g} minutes cannot be paid for"
-            if left
-            else "the target gain was met"
-        )
+        raise Skip(_why_no_attempt(run))
     for number, target in enumerate(targets, 1):
         _work_on(run, run.kernel_agent, f"kernel-{number}", brief.model_copy(update={"target": target}))
 
@@ -79,6 +68,18 @@ def _minutes(run: Run) -> float | None:
     return min(most, free) if free and free >= min(most, run.bench.purse().launch_minutes or 0) else None
 
 
+def _why_no_attempt(run: Run) -> str:
+    purse, budget = run.bench.purse(), run.session.spec.budget
+    if budget.target_pct and run.tuner.stack and run.tuner.can_spare_a_launch() and not run.tuner.minutes_to_write():
+        return f"the target of {budget.target_pct:g}% was met"
+    amounts = {"minutes": purse.minutes_left, "launches": purse.launches_left}
+    left = " and ".join(f"{max(0, amount):.3g} {unit}" for unit, amount in amounts.items() if amount is not None)
+    return (
+        f"underfunded: {left} are left, which after the final comparison and the report "
+        f"cannot pay for an attempt and for a launch of {purse.launch_minutes or 0:.2g} minutes"
+    )
+
+
 def _work_on(run: Run, agent: Agent, target: str, brief: Brief) -> None:
     """Each attempt hears what became of those before it. A keep, a repeat or no change ends the target."""
     session, rig, host = run.session, run.rig, run.session.hosts[0]
@@ -88,7 +89,7 @@ def _work_on(run: Run, agent: Agent, target: str, brief: Brief) -> None:
         if (minutes := _minutes(run)) is None:
             return
         name, config = f"{target}.{number}", rig.config(run.tuner.stack)
-        env = {name: rig.secrets.unseal(value) for name, value in {**rig.engine.quiet_env, **config.env}.items()}
+        env = {key: rig.secrets.unseal(value) for key, value in {**rig.engine.quiet_env, **config.env}.items()}
         work = partial(
             agents.attempt,
             agent,
@@ -99,7 +100,7 @@ def _work_on(run: Run, agent: Agent, target: str, brief: Brief) -> None:
             stack=rig.patches_of(config),
             harness=agents.Harness(host, rig.python, env, session.seconds_for(900)),
             folder=session.folder / "agents" / name,
-            minutes=minutes,
+            minutes=session.seconds_for(60 * minutes) / 60,
             seen=seen,
             prepare=partial(run.launcher.stage.build, host=host),
         )
@@ -108,9 +109,8 @@ def _work_on(run: Run, agent: Agent, target: str, brief: Brief) -> None:
         if attempt.ends_target or ruling.verdict is Verdict.KEPT:
             return
         seen |= {attempt.patch.identity} if attempt.patch else set()
-        feedback = (
-            attempt.feedback(ruling.verdict, ruling.reason) if attempt.ending is Ending.PROPOSED else attempt.feedback()
-        )
+        measured = attempt.ending is Ending.PROPOSED
+        feedback = attempt.feedback(ruling.verdict, ruling.reason) if measured else attempt.feedback()
         brief = brief.model_copy(update={"earlier": (*brief.earlier, feedback)})
 
 

@@ -8,7 +8,7 @@ from servetune.ledger.entries import DEPLOYMENT, EVIDENCE, HEADLINE, SERIES, SWE
 from servetune.load import Metrics
 from servetune.memory import trend
 from servetune.patches import export_series
-from servetune.planning import Curve, Order, Role, Rung, curve
+from servetune.planning import Order, Role, Rung, curve
 from servetune.variants import Stack
 from servetune.verdicts import Headline
 from servetune.verdicts.gates import broken_limit
@@ -27,7 +27,7 @@ def report(run: Run) -> None:
         book.add(SERIES, export_series(rig.sources, patches, session.folder / "patches"))
     book.add(HEADLINE, headline)
     if session.spec.sweep.concurrency:
-        book.add(SWEEP, Curves(baseline=_sweep(run, ()), final=_sweep(run, stack) if stack else None))
+        book.add(SWEEP, _sweep(run, stack))
     if evidence := book.get(EVIDENCE, "kernel_agent"):
         book.add(
             EVIDENCE, evidence.model_copy(update={"roofline": evidence_of(run.launcher, stack).roofline}), "report"
@@ -35,21 +35,26 @@ def report(run: Run) -> None:
     _compare_with_last_session(run, headline)
 
 
-def _sweep(run: Run, stack: Stack) -> Curve:
-    rungs = []
+def _sweep(run: Run, final: Stack) -> Curves:
+    """Both stacks climb the ladder together, so that a short budget or a drifting host treats them alike."""
+    before, after = [], []
     for concurrency in sorted(set(run.session.spec.sweep.concurrency)):
-        order = Order(stack=stack, seed=0, repeat=0, role=Role.SWEEP, group="sweep", concurrency=concurrency)
-        launch = run.bench.launch(order, run.session.hosts[0])
-        metrics = (launch and launch.metrics) or Metrics()
-        fault = launch.failure or launch.refusal if launch else "the budget was spent"
-        rung = Rung(
-            concurrency=concurrency,
-            throughput=metrics.output_tokens_per_s,
-            interactivity=metrics.interactivity_p50,
-            fault=fault or broken_limit(metrics, run.session.spec.limits),
-        )
-        rungs.append(rung)
-    return curve(rungs)
+        before.append(_rung(run, (), concurrency))
+        after += [_rung(run, final, concurrency)] if final else []
+    return Curves(baseline=curve(before), final=curve(after) if final else None)
+
+
+def _rung(run: Run, stack: Stack, concurrency: int) -> Rung:
+    order = Order(stack=stack, seed=0, repeat=0, role=Role.SWEEP, group="sweep", concurrency=concurrency)
+    if (launch := run.bench.launch(order, run.session.hosts[0])) is None:
+        return Rung(concurrency=concurrency, fault="the budget was spent")
+    metrics = launch.metrics or Metrics()
+    return Rung(
+        concurrency=concurrency,
+        throughput=metrics.output_tokens_per_s,
+        interactivity=metrics.interactivity_p50,
+        fault=launch.failure or launch.refusal or broken_limit(metrics, run.session.spec.limits),
+    )
 
 
 def _compare_with_last_session(run: Run, headline: Headline) -> None:

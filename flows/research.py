@@ -16,7 +16,7 @@ from servetune.ledger.entries import ADVICE, ARRIVALS, EVIDENCE, Names
 from servetune.patches import patch_from_text
 from servetune.planning import Admission, Proposal
 from servetune.planning.queue import CLOSING
-from servetune.proposals import as_candidate
+from servetune.proposals import as_candidate, unfit
 from servetune.tasks.cached import ask
 from servetune.variants import Candidate
 from servetune.verdicts import Ruling, Verdict
@@ -33,10 +33,13 @@ def specialists(run: Run) -> Iterator["Research | None"]:
     evidence = run.session.book.once(EVIDENCE, lambda: evidence_of(run.launcher, ()), "baseline")
     gaps = [gap for gap in evidence.gaps if gap.lane is not Lane.KERNEL]
     lane = ThreadPoolExecutor(1, "research")
+    research = Research(run, run.adviser, gaps, lane)
     try:
-        yield Research(run, run.adviser, gaps, lane) if gaps else None
+        yield research if gaps else None
     finally:
         lane.shutdown(wait=False, cancel_futures=True)
+    for name in research.working:
+        run.session.warn(f"{name} had not answered when the budget for exploring was spent.")
 
 
 class Research:
@@ -47,20 +50,20 @@ class Research:
         self._gaps = {f"specialist-{number}-{gap.domain}": gap for number, gap in enumerate(gaps, 1)}
         minutes = run.session.spec.agents.call_minutes
         self._to_offer = [Proposal(proposer=name, research_minutes=minutes) for name in self._gaps]
-        self._working: dict[str, Future[agents.Advice]] = {}
+        self.working: dict[str, Future[agents.Advice]] = {}
         self._looks = 0
 
     def take(self, idle: bool) -> Sequence[Proposal]:
         if self._to_offer and (idle or not self._looks):
             offered, self._to_offer, self._looks = self._to_offer, [], self._looks + 1
             return offered
-        if not self._working:
+        if not self.working:
             return []
         self._looks += 1
-        done = [name for name, advice in self._working.items() if advice.done()]
-        arrived = Names(names=tuple(done or (list(self._working)[:1] if idle else [])))
+        done = [name for name, advice in self.working.items() if advice.done()]
+        arrived = Names(names=tuple(done or (list(self.working)[:1] if idle else [])))
         names = self._run.session.book.once(ARRIVALS, lambda: arrived, str(self._looks)).names
-        return [self._proposal(name, self._working.pop(name).result()) for name in names]
+        return [self._proposal(name, self.working.pop(name).result()) for name in names]
 
     def answer(self, proposal: Proposal, admission: Admission) -> None:
         if admission.refusal:
@@ -75,13 +78,11 @@ class Research:
         def question() -> agents.Advice:
             # Told only now, so that it hears what became of the proposals before it, refusals included.
             told, dialect = context(run.launcher, run.tuner.stack), run.rig.engine.dialect
-            folder, timeout_s = (
-                session.folder / "agents" / name,
-                session.seconds_for(60 * session.spec.agents.call_minutes),
-            )
+            folder = session.folder / "agents" / name
+            timeout_s = session.seconds_for(60 * session.spec.agents.call_minutes)
             return agents.specialist(self._adviser, self._gaps[name], told, dialect, folder=folder, timeout_s=timeout_s)
 
-        self._working[name] = self._lane.submit(copy_context().run, partial(ask, session, ADVICE, name, question))
+        self.working[name] = self._lane.submit(copy_context().run, partial(ask, session, ADVICE, name, question))
 
     def _proposal(self, name: str, advice: agents.Advice) -> Proposal:
         run, candidates = self._run, []
@@ -94,9 +95,9 @@ class Research:
                 refusal = vetted(run, candidate, patch)
             else:
                 (candidate,) = run.labels.unique([Candidate(name=idea.name, change=idea.change, origin=name)])
-                refusal = (
-                    Ruling(candidate=candidate, verdict=Verdict.REFUSED, reason=idea.refusal) if idea.refusal else None
-                )
+                refusal = unfit(run.launcher, candidate)
+                if idea.refusal:
+                    refusal = Ruling(candidate=candidate, verdict=Verdict.REFUSED, reason=idea.refusal)
             if refusal:
                 run.bench.rule(refusal)
             else:

@@ -6,12 +6,14 @@ from typing import TypeVar
 from prefect import Task, task
 from pydantic import BaseModel
 
+from servetune.launch.server import Stopping
 from servetune.ledger import Topic
 from servetune.records import digest
 from servetune.session import Session
 
 R = TypeVar("R", bound=BaseModel)
 T = TypeVar("T")
+_PROSE = ("transcript", "answer", "error", "reason")
 
 
 def pointer_task(
@@ -41,10 +43,24 @@ def pointer_task(
 def ask(session: Session, topic: Topic[R], name: str, question: Callable[[], R]) -> R:
     """Asks an agent once in a session, however often that is retried. The ledger keeps the whole reply."""
 
+    def answer() -> R:
+        record = question()
+        if session.stopping.is_set():  # We ended the agent, so this is not its answer.
+            raise Stopping("the session ended before the agent had answered")
+        return _scrubbed(record, session)
+
     def asked() -> str:
-        session.book.once(topic, question, name)
+        session.book.once(topic, answer, name)
         return name
 
     known = session.book.get(topic, name) is not None
     pointer_task(session, "agent", name, digest(session.id, topic.name, name), asked, known=known)()
-    return session.book.once(topic, question, name)
+    return session.book.once(topic, answer, name)
+
+
+def _scrubbed(record: R, session: Session) -> R:
+    """An agent can read the spec, and so quote secrets that it was never given."""
+    texts = {name: _scrubbed(value, session) for name, value in record if isinstance(value, BaseModel)} | {
+        name: session.secrets.scrub(value) for name, value in record if name in _PROSE and value
+    }
+    return record.model_copy(update=texts)

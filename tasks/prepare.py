@@ -1,6 +1,8 @@
 """The tasks that come before the first launch. Each is safe to repeat, so none is cached."""
 
 import logging
+import shutil
+from functools import partial
 from pathlib import Path
 
 from prefect import task
@@ -70,9 +72,18 @@ def patch_launch_script(session: Session) -> PreparedScript:
 
 
 @plain
-def snapshot_sources(session: Session, python: str) -> Sources:
+def snapshot_sources(session: Session, python: str, measured: bool) -> Sources:
+    """A session that has measured keeps its snapshot. Any other takes the sources as they are now."""
     names = [session.secrets.unseal(source) for source in session.spec.server.source]
-    return Sources(names, session.folder / "source", python=python, leave_out=[session.workspace.folder])
+    folder = session.folder / "source"
+    snapshot = partial(Sources, names, folder, python=python, leave_out=[session.workspace.folder])
+    resumed, sources = folder.exists(), snapshot()
+    if resumed and sources.changed():
+        if not measured:
+            shutil.rmtree(folder)
+            return snapshot()
+        session.warn("The source has changed since the baseline. The session measured its snapshot from then.")
+    return sources
 
 
 @plain

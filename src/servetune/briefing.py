@@ -25,7 +25,9 @@ def context(launcher: Launcher, stack: Stack) -> Context:
         workload=spec.workload.model_dump_json(exclude={"trace"}),
         objective=spec.goal,
         args=config.args,
-        source_roots=tuple(str(tree.pristine / root.name) for root in tree.roots) if tree else (),
+        source_roots=(*(str(tree.pristine / root.name) for root in tree.roots), *spec.kernel.read_paths)
+        if tree
+        else (),
         tried=tuple(map(tried, rulings[-MOST_TRIED:])),
     )
 

@@ -1,21 +1,27 @@
 """What a session takes from the workspace's earlier ones."""
 
+import time
+from collections.abc import Collection
+
+from servetune.errors import BadInput
 from servetune.launch.launcher import Launcher
 from servetune.ledger import Book
-from servetune.ledger.entries import HEADLINE, OPENING, PATCH, REMEMBERED, RULING, SETTING, Names, Trend
-from servetune.patches import Patch
+from servetune.ledger.entries import HEADLINE, OPENING, PATCH, REMEMBERED, RULING, SETTING, Moment, Trend
+from servetune.patches import Patch, overlap
 from servetune.planning import Conditions, Earlier, Memory, since
 from servetune.records import digest
 from servetune.session import Session
-from servetune.variants import Stack
-from servetune.verdicts import Headline
+from servetune.variants import Candidate, Stack
+from servetune.verdicts import Headline, Ruling, Verdict
+
+OVERLAPPING = 0.5
 
 
 def earlier_books(session: Session) -> list[Book]:
-    """Those that were there when this session first asked, oldest first."""
-    books = {book.session: book for book in session.workspace.books() if book.session != session.id}
-    names = session.book.once(REMEMBERED, lambda: Names(names=tuple(books))).names
-    return [books[name] for name in names if name in books]
+    """Oldest first, and as they were when this session first asked: a replay must not meet later verdicts."""
+    until = session.book.once(REMEMBERED, lambda: Moment(at=time.time())).at
+    others = [book for book in session.workspace.books() if book.session != session.id]
+    return [Book(book.ledger, book.session, until) for book in others]
 
 
 def recall(launcher: Launcher) -> Memory:
@@ -31,44 +37,79 @@ def recall(launcher: Launcher) -> Memory:
         workload=digest(observed.workload, session.spec.goal),
     )
     session.book.add(SETTING, ours)
+    retry = session.spec.explore.retry
     sessions = [
-        Earlier(session=book.session, conditions=setting, rulings=tuple(book.all(RULING).values()), stack=_kept(book))
+        Earlier(
+            session=book.session,
+            conditions=setting,
+            rulings=() if "*" in retry else tuple(book.all(RULING).values()),
+            stack=_kept(session, book),
+        )
         for book in earlier_books(session)
         if (setting := book.get(SETTING))
     ]
-    retry = session.spec.explore.retry
-    if "*" in retry:
-        sessions = [each.model_copy(update={"rulings": ()}) for each in sessions]
     return Memory(ours, sessions, retry)
 
 
-def _kept(book: Book) -> Stack:
-    headline = book.get(HEADLINE)
-    return headline.stack if headline else ()
+def kept_patches_first(session: Session, listed: list[Patch]) -> list[Patch]:
+    """Puts the last kept stack's patches in front, so that a kernel that an agent once wrote is not lost."""
+    by_content = {digest(patch.change): patch for patch in reversed(listed)}
+    first = [by_content.get(digest(patch.change), patch) for patch in _patches_kept_last(session)]
+    return first + [patch for patch in listed if patch not in first]
 
 
-def last_session(session: Session) -> Book | None:
-    """The latest earlier session of this name that reached its headline."""
-    for book in reversed(earlier_books(session)):
-        if (opening := book.get(OPENING)) and opening.spec.name == session.spec.name and book.get(HEADLINE):
-            return book
-    return None
+def overlapping(session: Session, patch: Patch, met: Collection[str]) -> list[tuple[float, Ruling]]:
+    """The measured patches that have at least half of this one's lines, the closest first.
 
-
-def patches_kept_last(session: Session) -> list[Patch]:
-    """So that a kernel that an agent once wrote is measured again, and not lost."""
-    last = last_session(session)
-    return [patch for kept in _kept(last) if (patch := last.get(PATCH, kept.name))] if last else []
+    `met` has the identities of this session's patches so far, since on a replay its book has the later ones too.
+    """
+    found = []
+    for book in (session.book, *reversed(earlier_books(session))):
+        for name, other in book.all(PATCH).items():
+            before = book is not session.book or other.identity in met
+            if before and other.change != patch.change and (share := overlap(patch, other)) >= OVERLAPPING:
+                ruling = book.get(RULING, name)
+                if ruling and ruling.verdict not in (Verdict.SKIPPED, Verdict.UNMEASURED):
+                    found.append((share, ruling))
+    return sorted(found, key=lambda pair: -pair[0])
 
 
 def trend(session: Session, headline: Headline) -> Trend | None:
-    """How the best score moved since the last session. A new build or new hardware is just what this should show."""
-    last = last_session(session)
-    then, now = last and last.get(SETTING), session.book.get(SETTING)
-    if not (last and then and now and (before := last.get(HEADLINE))) or (then.model, then.workload) != (
-        now.model,
-        now.workload,
-    ):
-        return None
-    shift = since(before, headline)
-    return Trend(since=last.session, shift=shift) if shift else None
+    """How the best score moved since the last session of this name, model and workload.
+
+    A new build or new hardware is just what this should show.
+    """
+    now = session.book.get(SETTING)
+    for book in reversed(earlier_books(session)):
+        opening, then, before = book.get(OPENING), book.get(SETTING), book.get(HEADLINE)
+        if not (now and then and before and opening and opening.spec.name == session.spec.name):
+            continue
+        if (then.model, then.workload) == (now.model, now.workload):
+            shift = since(before, headline)
+            return Trend(since=book.session, shift=shift) if shift else None
+    return None
+
+
+def _patches_kept_last(session: Session) -> list[Patch]:
+    """A session that kept nothing, as for want of time, does not end the line."""
+    ours = session.spec
+    for book in reversed(earlier_books(session)) if ours.server.source else ():
+        if (kept := _kept(session, book)) and (opening := book.get(OPENING)):
+            theirs = opening.spec
+            related = theirs.name == ours.name or theirs.server.source == ours.server.source
+            if related and theirs.server.model == ours.server.model:
+                return [patch for member in kept if (patch := book.get(PATCH, member.name))]
+    return []
+
+
+def _kept(session: Session, book: Book) -> Stack:
+    headline = book.get(HEADLINE)
+    return tuple(member for member in headline.stack if _has_secrets_for(session, member)) if headline else ()
+
+
+def _has_secrets_for(session: Session, candidate: Candidate) -> bool:
+    try:
+        session.secrets.unseal(str(candidate.change))
+    except BadInput:
+        return False
+    return True

@@ -3,11 +3,13 @@
 from collections.abc import Iterable
 from typing import TypeVar
 
-from servetune.engines import Facts, levers, model_traits
+from servetune.engines import Facts, levers, model_traits, too_many_devices
 from servetune.hosts import Hardware, Host
+from servetune.launch.launcher import Launcher
 from servetune.launch.rig import Rig
 from servetune.patches import Patch
 from servetune.variants import Candidate, Kind
+from servetune.verdicts import Ruling, Verdict
 
 Named = TypeVar("Named", Candidate, Patch)
 
@@ -24,6 +26,13 @@ def variants_to_try(rig: Rig, host: Host, hardware: Hardware) -> list[Candidate]
     return candidates
 
 
+def unfit(launcher: Launcher, candidate: Candidate) -> Ruling | None:
+    """The ruling on a candidate that this host cannot start, whoever proposed it."""
+    rig = launcher.rig
+    why = too_many_devices(rig.engine, rig.config((candidate,)).args, launcher.conditions.hardware)
+    return Ruling(candidate=candidate, verdict=Verdict.SKIPPED, reason=why) if why else None
+
+
 def as_candidate(patch: Patch, kind: Kind = Kind.PATCH, origin: str = "spec") -> Candidate:
     return Candidate(name=patch.name, kind=kind, change=patch.change, origin=origin)
 
@@ -36,6 +45,9 @@ class Labels:
 
     def unique(self, named: Iterable[Named]) -> list[Named]:
         return [each.model_copy(update={"name": self._take(each.name)}) for each in named]
+
+    def reserve(self, names: Iterable[str]) -> None:
+        self._uses = dict.fromkeys(names, 1) | self._uses
 
     def _take(self, wanted: str) -> str:
         name = wanted

@@ -1,11 +1,14 @@
 """The commands that need no session. Each exits 1 if its check says no, or cannot tell."""
 
+import os
+import shutil
 from contextlib import closing
 from pathlib import Path
 
 import typer
 
 from servetune.cli.output import say, say_json
+from servetune.errors import BadInput
 
 
 def inspect(path: Path, against: Path | None, json: bool) -> None:
@@ -27,12 +30,11 @@ def doctor(python: str, accelerator: str | None, json: bool) -> None:
     from servetune.doctor import diagnose
     from servetune.hosts import Accelerator, LocalHost
 
+    program = os.path.expanduser(python)  # noqa: PTH111 (Path would drop the "./" that keeps it off PATH)
+    if shutil.which(program) is None:
+        raise BadInput(f"--python {python}: no such program; give the path of the server's interpreter")
     with closing(LocalHost()) as host:
-        found = diagnose(
-            host,
-            str(Path(python).expanduser()) if "~" in python else python,
-            Accelerator(accelerator) if accelerator else None,
-        )
+        found = diagnose(host, program, Accelerator(accelerator) if accelerator else None)
     if json:
         say_json(found)
     else:

@@ -9,6 +9,7 @@ from servetune.cli.output import progress, say, say_json
 from servetune.cli.reports import show
 from servetune.deployments.server import prefect_server
 from servetune.errors import BadInput, ServetuneError
+from servetune.inputs import check_inputs
 from servetune.ledger.entries import Status
 from servetune.report import status_of, story_of, write_report
 from servetune.secrets import Secrets
@@ -25,6 +26,7 @@ def demo(folder: Path, json: bool) -> None:
 
 def run(path: Path, folder: Path, json: bool) -> None:
     spec = sealed(load_spec(path), Secrets())
+    check_inputs(spec)  # before Prefect starts, and before there is a session to list as failed
     _run_flow(Workspace(folder), spec, path.absolute(), session_id(spec.name, os.urandom(16).hex()), json)
 
 

@@ -4,12 +4,12 @@ import shlex
 from contextlib import closing
 from pathlib import Path
 
+from servetune.agents import preflight
 from servetune.cli.output import say, say_json, say_table
 from servetune.errors import BadInput
 from servetune.hosts import LocalHost, hardware
+from servetune.inputs import check_inputs, listed_patches
 from servetune.launch.rig import Rig
-from servetune.load import check_workload
-from servetune.patches import find_patches
 from servetune.proposals import Labels, as_candidate, variants_to_try
 from servetune.secrets import Secrets
 from servetune.spec.files import load_spec, sealed
@@ -34,14 +34,14 @@ def plan(path: Path, json: bool) -> None:
     """Nothing is built or launched. Levers depend on the host, so they are listed only where that is this machine."""
     secrets = Secrets()
     spec = sealed(load_spec(path), secrets)
-    requests, rig = check_workload(spec.workload), Rig(spec, path.absolute().parent, secrets)
+    requests, rig = check_inputs(spec), Rig(spec, path.absolute().parent, secrets)
     remote = any(host.ssh or host.image or host.block for host in spec.hosts)
     with closing(LocalHost()) as host:
+        if not (spec.kernel.credentials or spec.agents.credentials):  # a block is read only from a Prefect server
+            preflight(spec.kernel, spec.agents, host)
         variants = list(spec.explore.candidates()) if remote else variants_to_try(rig, host, hardware(host))
     labels = Labels()
-    candidates = labels.unique(variants) + [
-        as_candidate(each) for each in labels.unique(find_patches(spec.patches.paths))
-    ]
+    candidates = labels.unique(variants) + [as_candidate(each) for each in labels.unique(listed_patches(spec, secrets))]
     seen, rows = {rig.identity(()): "the baseline"}, []
     for candidate in candidates:
         twin = seen.setdefault(rig.identity((candidate,)), candidate.name)

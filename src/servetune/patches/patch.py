@@ -88,7 +88,7 @@ def find_patches(paths: Iterable[str | Path]) -> list[Patch]:
 def read_patch(path: Path) -> Patch:
     """A diff with the TOML file beside it, or such a file alone. Raises BadInput only if there is no such file."""
     if not path.is_file():
-        raise BadInput(f"{path}: no such patch file")
+        raise BadInput(f"{path}: no such patch file or folder")
     path = _main_file(path)
     try:
         beside = _beside(path, ".toml")
