@@ -100,7 +100,18 @@ class Cause(StrEnum):
     INTERRUPTED = "interrupted"
 
 
-class Launch(Record):
+class Start(Record):
+    """The part of a launch that counting needs, which is much quicker to read than the whole."""
+
+    argv: tuple[str, ...] = ()
+
+    @property
+    def started(self) -> bool:
+        """False if it failed before its server, as in a build."""
+        return bool(self.argv)
+
+
+class Launch(Start):
     """Written before the server starts, as aborted by an interruption, and again when it has ended."""
 
     id: str
@@ -120,7 +131,6 @@ class Launch(Record):
     engine: str
     engine_version: str | None
     host: str
-    argv: tuple[str, ...] = ()
     env: dict[str, str] = {}
     started_at: float
     seconds: float | None = None
@@ -141,11 +151,6 @@ class Launch(Record):
     cold: str | None = None
     """The sign that it compiled something inside its scored round."""
     warnings: tuple[str, ...] = ()
-
-    @property
-    def started(self) -> bool:
-        """False if it failed before its server, as in a build."""
-        return bool(self.argv)
 
     @property
     def scored(self) -> bool:
@@ -222,6 +227,7 @@ PROGRESS = Topic("progress", Progress)
 PHASE = Topic("phase", Phase)
 CONDITIONS = Topic("conditions", Conditions)
 LAUNCH = Topic("launch", Launch)
+START = Topic(LAUNCH.name, Start)
 DETAIL = Topic("detail", Detail)
 PURSE = Topic("purse", Purse)
 RULING = Topic("ruling", Ruling)

@@ -51,17 +51,21 @@ class Ledger:
                 connection.execute(sessions.insert().values(id=session, started_at=time.time()))
         return Book(self, session)
 
+    def across(self, topic: Topic[R]) -> dict[str, dict[str, R]]:
+        """By session and then by key, in one query. A session without such entries is absent."""
+        return self._read(topic, entries.c.topic == topic.name)
+
     def close(self) -> None:
         self._engine.dispose()
 
-    def _read(self, topic: Topic[R], where: sa.ColumnElement[bool]) -> dict[str, R]:
-        query = sa.select(entries.c.key, entries.c.body).where(where)
+    def _read(self, topic: Topic[R], where: sa.ColumnElement[bool]) -> dict[str, dict[str, R]]:
+        query = sa.select(entries.c.session, entries.c.key, entries.c.body).where(where)
         with self._transaction() as connection:
-            bodies = dict(connection.execute(query.order_by(entries.c.number)).all())
-        records = {}
-        for key, body in bodies.items():
+            rows = connection.execute(query.order_by(entries.c.number)).all()
+        records: dict[str, dict[str, R]] = {}
+        for (session, key), body in {(session, key): body for session, key, body in rows}.items():
             try:
-                records[key] = topic.record.model_validate_json(body)
+                records.setdefault(session, {})[key] = topic.record.model_validate_json(body)
             except ValidationError as error:
                 log.warning("The ledger's %s %r is unreadable: %s", topic.name, key, error.errors()[0]["msg"])
         return records
@@ -100,10 +104,11 @@ class Book:
 
     def all(self, topic: Topic[R]) -> dict[str, R]:
         """By key, in the order in which the keys first came."""
-        return self.ledger._read(topic, self._scope(topic))
+        return self.ledger._read(topic, self._scope(topic)).get(self.session, {})
 
     def get(self, topic: Topic[R], key: str = "") -> R | None:
-        return self.ledger._read(topic, self._scope(topic) & (entries.c.key == _storable(key))).get(_storable(key))
+        found = self.ledger._read(topic, self._scope(topic) & (entries.c.key == _storable(key)))
+        return found.get(self.session, {}).get(_storable(key))
 
     def count(self, topic: Topic[R]) -> int:
         query = sa.select(sa.func.count(entries.c.key.distinct())).where(self._scope(topic))
