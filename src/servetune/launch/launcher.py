@@ -16,6 +16,7 @@ from servetune.launch.server import OutOfTime, Server, serving
 from servetune.launch.stage import Stage
 from servetune.ledger.entries import CONDITIONS, DETAIL, LAUNCH, PROGRESS, Cause, Detail, Launch, Outcome, Status
 from servetune.load import warm_up, write_export
+from servetune.load.metrics import SCORES
 from servetune.patches import Watch, watch
 from servetune.planning import Order, Role
 from servetune.records import digest
@@ -23,7 +24,6 @@ from servetune.secrets import Secrets
 from servetune.text import tail
 from servetune.variants import Change, Config
 
-SCORES = {"throughput": "output_tokens_per_s", "interactivity": "interactivity_p50"}
 _CAUSES = {OutOfTime: Cause.DEADLINE, HostError: Cause.HOST}
 
 

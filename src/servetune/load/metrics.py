@@ -5,6 +5,9 @@ from collections.abc import Iterable, Sequence
 
 from servetune.records import Record
 
+SCORES = {"throughput": "output_tokens_per_s", "interactivity": "interactivity_p50"}
+"""The metric that each objective scores."""
+
 
 class Request(Record):
     start_s: float
