@@ -1,62 +1,81 @@
 """The commands that read the ledger."""
 
-from datetime import datetime
+import gc
 from pathlib import Path
 
 from servetune.cli.output import say, say_json, say_table
-from servetune.ledger.entries import HEADLINE, LAUNCH, OPENING
-from servetune.report import Report, status_of, words, write_report
+from servetune.ledger.entries import HEADLINE, OPENING, PROGRESS, START, Status
+from servetune.records import Record
+from servetune.report import Report, status_from, words, write_report
+from servetune.report.candidates import ranked
 from servetune.workspace import Workspace
 
-MOST_ROWS = 200
+MOST_CANDIDATES, MOST_SESSIONS = 20, 100
+
+
+class Listing(Record):
+    session: str
+    name: str | None
+    started: str | None
+    status: Status
+    launches: int
+    gain_pct: float | None
 
 
 def sessions(folder: Path, json: bool) -> None:
-    workspace, rows = Workspace(folder), []
-    for book in workspace.books():
-        opening, headline = book.get(OPENING), book.get(HEADLINE)
-        started = opening and datetime.fromtimestamp(opening.started_at).astimezone().isoformat(timespec="seconds")
-        rows.append(
-            {
-                "session": book.session,
-                "name": opening and opening.spec.name,
-                "started": started,
-                "status": status_of(workspace, book).status,
-                "launches": book.count(LAUNCH),
-                "gain_pct": headline and headline.gain_pct,
-            }
-        )
+    rows = _listings(workspace := Workspace(folder))
     if json:
         say_json(rows)
     elif rows:
-        shown = [[f"{cell:+.1f}%" if isinstance(cell, float) else cell for cell in row.values()] for row in rows]
-        say_table(("Session", "Name", "Started", "Status", "Launches", "Gain"), shown)
+        cells = [(r.session, r.name, r.started, r.status, r.launches, words.percent(r.gain_pct)) for r in rows]
+        say_table(("Session", "Name", "Started", "Status", "Launches", "Gain"), cells[-MOST_SESSIONS:])
+        if len(rows) > MOST_SESSIONS:
+            say(f"These are the latest {MOST_SESSIONS} of {len(rows):,}; --json lists them all.")
     else:
         say(f"There are no sessions in {workspace.folder}.")
 
 
+def _listings(workspace: Workspace) -> list[Listing]:
+    if not (names := [book.session for book in workspace.books()]):
+        return []
+    ledger, rows = workspace.ledger, []
+    openings, headlines = ledger.across(OPENING), ledger.across(HEADLINE)
+    progress, starts = ledger.across(PROGRESS), ledger.across(START)
+    for name in names:
+        opening, headline = openings.get(name, {}).get(""), headlines.get(name, {}).get("")
+        row = Listing(
+            session=name,
+            name=opening.spec.name if opening else None,
+            started=words.moment(opening.started_at) if opening else None,
+            status=status_from(workspace, name, progress.get(name, {}).get("")).status,
+            launches=sum(start.started for start in starts.get(name, {}).values()),
+            gain_pct=headline.gain_pct if headline else None,
+        )
+        rows.append(row)
+    return rows
+
+
 def report(session: str | None, folder: Path, json: bool) -> None:
+    gc.disable()  # The process is short, and a search of thousands of launches for cycles takes a fifth of it.
     workspace = Workspace(folder)
     show(write_report(workspace, workspace.find(session)).report, json)
 
 
 def show(report: Report, json: bool) -> None:
+    """The answer comes last, where the eye is when the session ends."""
     if json:
         say_json(report)
         return
-    if report.candidates:
-        rows = [(c.name, c.verdict, words.percent(c.gain_pct), c.reason) for c in report.candidates[:MOST_ROWS]]
-        say_table(("Candidate", "Verdict", "Gain", "Why"), rows)
-        if len(report.candidates) > MOST_ROWS:
-            say(f"The report has {len(report.candidates) - MOST_ROWS} more.")
+    if rows := ranked(report.candidates):
+        cells = [(row.name, row.verdict, words.percent(row.gain_pct), row.reason) for row in rows[:MOST_CANDIDATES]]
+        say_table(("Candidate", "Verdict", "Gain", "Why"), cells)
+        if len(rows) > MOST_CANDIDATES:
+            say(f"The report has {words.count(len(rows) - MOST_CANDIDATES, 'more candidate')}.\n")
     say(words.headline(report), "bold")
-    if report.reason and not report.kept:
-        say(f"Why: {report.reason}")
-    if report.baseline_score is not None:
-        say(
-            f"{report.launches} launches in {report.minutes:.1f} minutes. "
-            + words.noise(report.noise_pct, report.detectable_pct)
-        )
-    if report.command:
+    if why := words.why(report):
+        say(f"Why: {why}")
+    say(words.cost(report))
+    if report.kept:
+        say(f"Kept:   {', '.join(report.kept)}")
         say(f"Deploy: {report.command}")
-    say(f"Report: {Path(report.folder, 'report.md')}")
+    say(f"Report: {Path(report.folder, 'report.html')}")

@@ -5,13 +5,15 @@ from pathlib import Path
 
 from servetune.evidence import render_markdown
 from servetune.ledger import Book
-from servetune.report import render
+from servetune.report import render, tables
+from servetune.report.picture import picture
 from servetune.report.script import launch_script
 from servetune.report.summary import Story, story_of
 from servetune.workspace import Workspace
 
 
 def write_report(workspace: Workspace, book: Book) -> Story:
+    """`report.json` comes first and the page last, so that no fault in a plot can cost the facts."""
     story, folder = story_of(workspace, book), workspace.session_folder(book.session)
     _replace(folder / "report.json", story.report.model_dump_json(indent=2) + "\n")
     _replace(folder / "report.md", render.markdown(story))
@@ -22,12 +24,15 @@ def write_report(workspace: Workspace, book: Book) -> Story:
     if story.deployment:
         _replace(folder / "launch.sh", launch_script(story.deployment))
         (folder / "launch.sh").chmod(0o755)
+    for name, table in tables.as_csv(story).items():
+        _replace(folder / f"{name}.csv", table)
+    _replace(folder / "report.html", render.html(story))
     return story
 
 
 def pages(story: Story) -> dict[str, tuple[str, str]]:
     """Markdown for Prefect's artifacts: each page's description and text, by key."""
-    found = {"report": ("The report", render.markdown(story))}
+    found = {"report": ("The report", render.markdown(story, picture(story)))}
     if story.deployment:
         found["command"] = ("What to deploy", render.Fenced(launch_script(story.deployment), "sh"))
     if story.script_diff:

@@ -3,10 +3,18 @@
 import re
 
 import jinja2
+from markupsafe import Markup
 
 from servetune.report import words
+from servetune.report.page import Page
 from servetune.report.summary import Story
 from servetune.text import printable
+
+MARKDOWN_ROWS = 50
+
+
+def _html_text(value: object) -> object:
+    return value if isinstance(value, Markup) else printable("" if value is None else str(value))
 
 
 def _markdown_text(value: object) -> str:
@@ -33,9 +41,16 @@ def _template(name: str, **options: object) -> jinja2.Template:
         keep_trailing_newline=True,
         **options,  # type: ignore[arg-type]
     )
-    environment.filters.update(fenced=Fenced, percent=words.percent, interval=words.interval)
+    environment.filters.update(fenced=Fenced, percent=words.percent, interval=words.interval, number=words.number)
     return environment.get_template(name, globals={"words": words})
 
 
-def markdown(story: Story) -> str:
-    return _template("report.md.j2", finalize=_markdown_text).render(story=story, report=story.report)
+def markdown(story: Story, picture: str | None = None) -> str:
+    """`picture` is the address of the plot."""
+    template = _template("report.md.j2", finalize=_markdown_text)
+    return template.render(story=story, report=story.report, picture=picture, most=MARKDOWN_ROWS)
+
+
+def html(story: Story) -> str:
+    template = _template("report.html.j2", autoescape=True, finalize=_html_text)
+    return template.render(story=story, report=story.report, page=Page(story))

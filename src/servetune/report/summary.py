@@ -1,10 +1,11 @@
 """What a session came to: `report.json`, and the entries behind it."""
 
-import statistics
 from dataclasses import dataclass
+from functools import cached_property
 
 from servetune.errors import LedgerError
 from servetune.evidence import Evidence, Gap
+from servetune.evidence.records import Roofline
 from servetune.ledger import Book, entries
 from servetune.ledger.entries import (
     Conditions,
@@ -12,7 +13,6 @@ from servetune.ledger.entries import (
     Deployment,
     Launch,
     Opening,
-    Overlap,
     Phase,
     PhaseStatus,
     Progress,
@@ -21,22 +21,12 @@ from servetune.ledger.entries import (
 )
 from servetune.planning import Standing
 from servetune.records import Record
+from servetune.report.accounts import AgentCall, Spending, agent_calls, spending
+from servetune.report.candidates import CandidateRow, candidate_rows, ranked
+from servetune.report.scores import drift_pct, mean_score, of_baseline
 from servetune.report.script import command_line
-from servetune.variants import Kind
-from servetune.verdicts import Headline, Ruling, Verdict
+from servetune.verdicts import Headline, Verdict
 from servetune.workspace import Workspace
-
-
-class CandidateRow(Record):
-    name: str
-    kind: Kind
-    verdict: Verdict
-    reason: str
-    gain_pct: float | None
-    gain_interval_pct: tuple[float, float] | None
-    changes_numerics: bool
-    launches: tuple[str, ...]
-    overlaps_measured: Overlap | None
 
 
 class Report(Record):
@@ -51,7 +41,11 @@ class Report(Record):
     gain_pct: float | None
     gain_interval_pct: tuple[float, float] | None
     kept: list[str]
+    gain_launches: tuple[str, ...]
+    """Those of the final comparison."""
     baseline_score: float | None
+    baseline_drift_pct: float | None
+    """How the baseline's fitted score moved between its first launch and its last."""
     noise_pct: float | None
     detectable_pct: float | None
     launches: int
@@ -61,16 +55,21 @@ class Report(Record):
     phases: list[Phase]
     candidates: list[CandidateRow]
     gaps: list[Gap]
+    roofline: Roofline | None
     sweep: Curves | None
     since_last: Trend | None
     series: list[str]
     """The kept patches, as files for `git am`."""
+    series_notes: list[str]
+    spending: list[Spending]
+    agents: list[AgentCall]
     folder: str
 
 
 @dataclass(frozen=True)
 class Story:
     report: Report
+    book: Book
     opening: Opening
     conditions: Conditions | None
     launches: list[Launch]
@@ -79,14 +78,34 @@ class Story:
     evidence: Evidence | None
     script_diff: str
 
+    @cached_property
+    def ranked(self) -> list[CandidateRow]:
+        return ranked(self.report.candidates)
+
+    @cached_property
+    def baseline(self) -> list[Launch]:
+        return of_baseline(self.launches)
+
+    @cached_property
+    def sides(self) -> tuple[list[Launch], list[Launch]]:
+        """The launches before and after: the final comparison's, or with nothing kept only the baseline's."""
+        if not self.report.kept:
+            return self.baseline, []
+        final = [each for each in self.launches if each.id in self.report.gain_launches and each.scored]
+        return of_baseline(final), [each for each in final if each.candidates]
+
     @property
-    def refused_winners(self) -> list[CandidateRow]:
-        return [row for row in self.report.candidates if row.verdict is Verdict.REFUSED and (row.gain_pct or 0) > 0]
+    def kept(self) -> list[CandidateRow]:
+        return [row for row in self.report.candidates if row.verdict is Verdict.KEPT]
 
 
 def status_of(workspace: Workspace, book: Book) -> Progress:
-    progress = book.get(entries.PROGRESS) or Progress(status=Status.RUNNING)
-    if progress.status is Status.RUNNING and not workspace.is_running(book.session):
+    return status_from(workspace, book.session, book.get(entries.PROGRESS))
+
+
+def status_from(workspace: Workspace, session: str, written: Progress | None) -> Progress:
+    progress = written or Progress(status=Status.RUNNING)
+    if progress.status is Status.RUNNING and not workspace.is_running(session):
         reason = "its process was killed; `servetune resume` continues it"
         return progress.model_copy(update={"status": Status.INTERRUPTED, "reason": reason})
     return progress
@@ -95,14 +114,12 @@ def status_of(workspace: Workspace, book: Book) -> Progress:
 def story_of(workspace: Workspace, book: Book) -> Story:
     if (opening := book.get(entries.OPENING)) is None:
         raise LedgerError(f"session {book.session} was stopped before it stored its spec; run the spec again")
-    progress, launches = status_of(workspace, book), list(book.all(entries.LAUNCH).values())
+    progress, launches = status_of(workspace, book), book.all(entries.LAUNCH)
     headline, deployment = book.get(entries.HEADLINE), book.get(entries.DEPLOYMENT)
     standing, phases = book.get(entries.STANDING) or Standing(), book.all(entries.PHASE)
-    baseline = [
-        each.score for each in launches if each.score and each.scored and not each.candidates and not each.refusal
-    ]
+    baseline = of_baseline(launches.values())
     evidence = next(reversed(book.all(entries.EVIDENCE).values()), None)
-    script, series, overlaps = book.get(entries.SCRIPT), book.get(entries.SERIES), book.all(entries.OVERLAP)
+    script, series = book.get(entries.SCRIPT), book.get(entries.SERIES)
     report = Report(
         session=book.session,
         name=opening.spec.name,
@@ -112,44 +129,31 @@ def story_of(workspace: Workspace, book: Book) -> Story:
         gain_pct=headline.gain_pct if headline else 0 if baseline else None,
         gain_interval_pct=headline.interval_pct if headline else None,
         kept=[candidate.name for candidate in headline.stack] if headline else [],
-        baseline_score=statistics.geometric_mean(baseline) if baseline else None,
+        gain_launches=headline.launches if headline else (),
+        baseline_score=mean_score(baseline),
+        baseline_drift_pct=drift_pct(baseline),
         noise_pct=standing.noise_pct,
         detectable_pct=standing.detectable_pct,
-        launches=sum(launch.started for launch in launches),
+        launches=sum(launch.started for launch in launches.values()),
         minutes=progress.spent_s / 60,
         command=command_line(deployment) if deployment else None,
         caveats=[caveat.text for caveat in book.all(entries.CAVEAT).values()]
         + list(series.notes[1:] if series else ()),
         phases=[phases.get(name) or _not_reached(name) for name in entries.PHASES],
-        candidates=[
-            _row(ruling, overlaps, concluded=headline is not None) for ruling in book.all(entries.RULING).values()
-        ],
+        candidates=candidate_rows(book, launches, opening.spec.goal, concluded=headline is not None),
         gaps=list(evidence.gaps) if evidence else [],
+        roofline=evidence.roofline if evidence else None,
         sweep=book.get(entries.SWEEP),
         since_last=book.get(entries.TREND),
         series=[str(file) for file in series.files] if series else [],
+        series_notes=list(series.notes) if series else [],
+        spending=spending(launches.values()),
+        agents=agent_calls(book),
         folder=str(workspace.session_folder(book.session)),
     )
-    conditions = book.get(entries.CONDITIONS)
-    return Story(report, opening, conditions, launches, headline, deployment, evidence, script.diff if script else "")
+    conditions, diff = book.get(entries.CONDITIONS), script.diff if script else ""
+    return Story(report, book, opening, conditions, list(launches.values()), headline, deployment, evidence, diff)
 
 
 def _not_reached(name: str) -> Phase:
     return Phase(name=name, status=PhaseStatus.SKIPPED, reason="the session did not reach it")
-
-
-def _row(ruling: Ruling, overlaps: dict[str, Overlap], *, concluded: bool) -> CandidateRow:
-    verdict, reason = ruling.verdict, ruling.reason
-    if verdict is Verdict.KEPT and not concluded:
-        verdict, reason = Verdict.UNCONFIRMED, f"{reason}; the session has not reached its final comparison"
-    return CandidateRow(
-        name=ruling.candidate.name,
-        kind=ruling.candidate.kind,
-        verdict=verdict,
-        reason=reason,
-        gain_pct=ruling.gain_pct,
-        gain_interval_pct=ruling.interval_pct,
-        changes_numerics=ruling.candidate.changes_numerics,
-        launches=ruling.launches,
-        overlaps_measured=overlaps.get(ruling.candidate.name),
-    )

@@ -1,7 +1,40 @@
 """The sentences that the terminal, the Markdown and the page share."""
 
-from servetune.ledger.entries import Status
-from servetune.report.summary import Report
+from collections.abc import Mapping
+from datetime import datetime
+from pathlib import Path
+
+from servetune.engines import Answer
+from servetune.evidence.records import Roofline
+from servetune.ledger.entries import Status, Trend
+from servetune.planning import Curve
+from servetune.report.candidates import CandidateRow
+from servetune.report.summary import Report, Story
+from servetune.verdicts import Verdict
+
+_SEEN = {
+    Answer.YES: "Seen to take effect",
+    Answer.NO: "Did not take effect",
+    Answer.UNKNOWN: "Could not tell if it took effect",
+}
+_PLURALS = {"launch": "launches"}
+
+
+def number(value: float | None) -> str:
+    """To three figures, or whole if it has more."""
+    return "" if value is None else f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def count(how_many: int, thing: str) -> str:
+    return f"{how_many:,} {thing if how_many == 1 else _PLURALS.get(thing, thing + 's')}"
+
+
+def duration(seconds: float | None) -> str:
+    return "" if seconds is None else f"{seconds:.1f} s" if seconds < 90 else f"{seconds / 60:,.1f} min"
+
+
+def moment(timestamp: float) -> str:
+    return datetime.fromtimestamp(timestamp).astimezone().isoformat(timespec="seconds")
 
 
 def percent(value: float | None) -> str:
@@ -17,7 +50,8 @@ def headline(report: Report) -> str:
         return f"{percent(report.gain_pct)} {report.objective} (95% interval {interval(report.gain_interval_pct)})"
     if report.status is Status.COMPLETE:
         return "No gain was confirmed: the defaults stand"
-    return f"No result: the session {'is' if report.status is Status.RUNNING else 'ended as'} {report.status}"
+    verb = {Status.RUNNING: "is ", Status.FAILED: ""}.get(report.status, "was ")
+    return f"No result: the session {verb}{report.status}"
 
 
 def noise(noise_pct: float | None, detectable_pct: float | None) -> str:
@@ -26,3 +60,107 @@ def noise(noise_pct: float | None, detectable_pct: float | None) -> str:
     if detectable_pct is None:
         return f"Noise is {noise_pct:.1f}% a launch. The budget cannot pay for the pairs that confirm a gain."
     return f"Noise is {noise_pct:.1f}% a launch. The smallest gain that the budget can detect is {detectable_pct:.1f}%."
+
+
+def why(report: Report) -> str | None:
+    """Only what the headline does not already say."""
+    if report.status is Status.COMPLETE and (report.kept or not report.gain_launches):
+        return None
+    return report.reason
+
+
+def cost(report: Report) -> str:
+    spent = f"{count(report.launches, 'launch')} in {duration(60 * report.minutes)}."
+    return f"{spent} {noise(report.noise_pct, report.detectable_pct)}" if report.baseline_score else spent
+
+
+def series(report: Report) -> list[str]:
+    """From the report's folder, wherever the workspace was when they were written."""
+    return [Path(file).as_posix().rpartition(f"/{report.session}/")[2] for file in report.series]
+
+
+def curve(found: Curve) -> str:
+    frontier = ", ".join(map(str, found.frontier)) or "none"
+    load = f"It meets the limits up to concurrency {found.highest_load}."
+    return f"{load if found.highest_load else 'It fails at its lowest concurrency.'} On the frontier: {frontier}."
+
+
+def effect(row: CandidateRow) -> str:
+    return f"{_SEEN[row.took_effect.answer]}: {row.took_effect.reason}" if row.took_effect else ""
+
+
+def notes(row: CandidateRow) -> list[str]:
+    """What else is known of a candidate, besides its verdict's reason."""
+    found = [effect(row)] if row.took_effect else []
+    if (sampled := row.request_sampling) and sampled.interval_pct:
+        found.append(
+            f"Launch {sampled.launch} against {sampled.against}: {percent(sampled.gain_pct)}, 95% bootstrap interval "
+            f"{interval(sampled.interval_pct)}. It covers {sampled.covers}"
+        )
+    if other := row.overlaps_measured:
+        found.append(f"Shares {other.share:.0%} of its lines with {other.patch}, which was ruled {other.verdict}")
+    return found
+
+
+def doubts(story: Story) -> list[str]:
+    """What to distrust: first what bears on the stack to deploy, then the session's own warnings."""
+    report, found = story.report, []
+    for row in story.kept:
+        if row.changes_numerics:
+            found.append(f"{row.name} changes numerics. It passed the quality gate; check it on your own tasks too.")
+        if row.took_effect and row.took_effect.answer is not Answer.YES:
+            found.append(f"{row.name} measured faster, but was not seen to take effect ({row.took_effect.reason}).")
+    if leads := [row for row in story.ranked if row.verdict is Verdict.UNCONFIRMED]:
+        others = f" and {count(len(leads) - 1, 'other')}" if leads[1:] else ""
+        found.append(f"{leads[0].name}{others} looked better without being confirmed. A lead is not a result.")
+    drift, bar = report.baseline_drift_pct or 0, story.opening.spec.budget.keep_pct
+    if abs(drift) > max(bar, 3 * (report.noise_pct or 0)):
+        found.append(f"The baseline drifted by {percent(drift)}. Pairs cancel drift, and screening figures may not.")
+    return found + report.caveats
+
+
+def since_last(trend: Trend) -> str:
+    shift = trend.shift
+    return (
+        f"The best score moved by {percent(shift.change_pct)} ({interval(shift.interval_pct)}) "
+        f"since session {trend.since}{', which is a regression' if shift.regressed else ''}."
+    )
+
+
+def roofline(found: Roofline) -> str:
+    if found.ceiling_tokens_per_s is None:
+        return f"There is no roofline: {found.unknown}."
+    shares = {"the baseline": found.baseline_share, "the final stack": found.final_share}
+    reached = "".join(f"; {who} reaches {share:.0%} of it" for who, share in shares.items() if share is not None)
+    return (
+        f"Roofline: {number(found.bandwidth_gb_s)} GB/s of memory bandwidth gives one sequence a ceiling of "
+        f"{number(found.ceiling_tokens_per_s)} tokens/s{reached}."
+    )
+
+
+def provenance(story: Story) -> dict[str, str]:
+    opening, conditions, spec = story.opening, story.conditions, story.opening.spec
+    version = next((each.engine_version for each in story.launches if each.engine_version), "version unknown")
+    workload = spec.workload.model_dump(exclude_defaults=True) | {"kind": spec.workload.kind}
+    sizes = ("conversations", "turns") if spec.workload.agentic else ("requests",)
+    if not spec.workload.trace:
+        workload |= spec.workload.model_dump(include={*sizes, "concurrency", "input_tokens", "output_tokens"})
+    hardware = conditions.hardware.model_dump(exclude_none=True) if conditions else {}
+    facts = {
+        "Session": f"{story.report.session}, started {moment(opening.started_at)}",
+        "Model": spec.server.model,
+        "Engine": f"{spec.server.engine}, {version}",
+        "Workload": _listed(workload),
+        "Hosts": ", ".join(dict.fromkeys(each.host for each in story.launches)),
+        "Hardware": _listed(hardware),
+        "Digests": _listed(conditions.digests()) if conditions else "",
+        "Budget": _listed(spec.budget.model_dump(exclude_none=True)),
+        "Spec": str(opening.spec_file or ""),
+        "Flow runs": ", ".join(dict.fromkeys(each.flow_run for each in story.launches if each.flow_run)),
+        "servetune": opening.servetune,
+    }
+    return {name: fact for name, fact in facts.items() if fact}
+
+
+def _listed(values: Mapping[str, object]) -> str:
+    return ", ".join(f"{name.replace('_', ' ')} {value}" for name, value in values.items())

@@ -1,0 +1,101 @@
+"""How the ledger's readers grow from 1,000 launches to 10,000, in one session and spread over sessions of 20.
+
+`sessions` and `report` are whole commands, with the interpreter's start and its imports. Times are CPU seconds, the
+least of three runs, so a busy machine moves them little. Bytecode is cached, as it is after an install.
+
+In one session, a planning step is the longest that the planner thinks between two launches, on a simulated bench,
+plus one reading of every launch. Over many, it is what a new session takes from the earlier ones and its first step.
+
+Usage: ledger.py [LAUNCHES], by default 10000.
+"""
+
+import os
+import random
+import resource
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle threads spin, which counts as CPU time
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+
+from servetune.ledger.entries import LAUNCH, RULING
+from servetune.planning import Conditions, Earlier, Memory
+from servetune.workspace import Workspace
+from support.ledgers import Written
+from support.simulation import SimulatedBench, World, variant
+
+A_SESSION = 20
+CONDITIONS = Conditions(model="m", hardware="h", build="b", precision="p", workload="w")
+
+
+def fill(workspace, launches, a_session):
+    """Nearly every launch is a candidate of its own, which is the most that a report can have to show."""
+    chance = random.Random(0)
+    for number in range(launches // a_session):
+        session = Written(workspace, f"session-{number}")
+        kept = session.keep("winner")
+        while len(session.launches) < a_session:
+            name, gain = f"v{number}-{len(session.launches)}", chance.gauss(-2, 2)
+            session.rule(name, "not_better", gain, [session.launch(name, score=100 + gain)])
+        session.end(kept)
+
+
+def command_s(workspace, name, bytecode):
+    env = os.environ | {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": str(bytecode)}
+    times = []
+    for _ in range(3):
+        before = resource.getrusage(resource.RUSAGE_CHILDREN)
+        argv = [sys.executable, "-m", "servetune", name, "--workspace", workspace.folder]
+        subprocess.run(argv, env=env, check=True, stdout=subprocess.DEVNULL)
+        after = resource.getrusage(resource.RUSAGE_CHILDREN)
+        times.append(after.ru_utime + after.ru_stime - before.ru_utime - before.ru_stime)
+    return min(times)
+
+
+class TimedBench(SimulatedBench):
+    longest_s, since = 0.0, None
+
+    def measure(self, groups):
+        self.longest_s = max(self.longest_s, time.process_time() - self.since if self.since else 0)
+        samples = super().measure(groups)
+        self.since = time.process_time()
+        return samples
+
+
+def planning_s(workspace, a_session):
+    started = time.process_time()
+    *earlier, latest = workspace.books()
+    latest.all(LAUNCH)
+    remembered = [
+        Earlier(session=book.session, conditions=CONDITIONS, rulings=tuple(book.all(RULING).values()))
+        for book in earlier
+    ]
+    reading_s = time.process_time() - started
+    bench = TimedBench(World({"v0": 30}), launches=a_session)
+    variants = [variant(f"v{n}") for n in range(a_session)]
+    tuner = bench.tuner()
+    tuner.remember(Memory(CONDITIONS, remembered))
+    tuner.explore(variants)
+    return reading_s + bench.longest_s
+
+
+def main(most=10_000):
+    print(f"{'':28}{most // 10:>8,}{most:>8,}  ratio (linear is 10)")
+    with tempfile.TemporaryDirectory() as folder:
+        for layout in ("one session", "many sessions"):
+            times = {"sessions": [], "report": [], "planning step": []}
+            for launches in (most // 10, most):
+                a_session = launches if layout == "one session" else A_SESSION
+                fill(workspace := Workspace(Path(folder, f"{layout} {launches}")), launches, a_session)
+                for name in ("sessions", "report"):
+                    times[name].append(command_s(workspace, name, Path(folder, "bytecode")))
+                times["planning step"].append(planning_s(workspace, a_session))
+            for name, (small, large) in times.items():
+                print(f"{f'{name}, {layout}':28}{small:>7.2f}s{large:>7.2f}s  {large / small:.1f}", flush=True)
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,118 @@
+"""Each candidate's ruling, with what its launches add to it."""
+
+from collections.abc import Iterable, Mapping
+
+from servetune.engines import Answer, Effect
+from servetune.evidence import compare_requests
+from servetune.ledger import Book
+from servetune.ledger.entries import DETAIL, OVERLAP, RULING, Launch, Overlap
+from servetune.load.metrics import SCORES
+from servetune.records import Record
+from servetune.variants import Candidate, Kind
+from servetune.verdicts import Ruling, Verdict
+
+MOST_LEADS = 10
+"""Only the best leads are resampled, since each takes thousands of draws."""
+_RANKS = {verdict: rank for rank, verdict in enumerate(Verdict)}
+
+
+class RequestSampling(Record):
+    """One launch against one other, with a bootstrap over their requests. It confirms nothing."""
+
+    launch: str
+    against: str
+    gain_pct: float
+    interval_pct: tuple[float, float]
+    covers: str
+
+
+class CandidateRow(Record):
+    name: str
+    kind: Kind
+    verdict: Verdict
+    reason: str
+    gain_pct: float | None
+    gain_interval_pct: tuple[float, float] | None
+    changes_numerics: bool
+    launches: tuple[str, ...]
+    overlaps_measured: Overlap | None
+    change: str
+    origin: str
+    took_effect: Effect | None
+    """Only of a kept one."""
+    request_sampling: RequestSampling | None
+    """Only of an unconfirmed one that was launched once, with 30 requests or more."""
+
+    @property
+    def refused_winner(self) -> bool:
+        return self.verdict is Verdict.REFUSED and (self.gain_pct or 0) > 0
+
+
+def candidate_rows(book: Book, launches: Mapping[str, Launch], goal: str, *, concluded: bool) -> list[CandidateRow]:
+    rulings, overlaps = list(book.all(RULING).values()), book.all(OVERLAP)
+    leads = sorted((r for r in rulings if r.verdict is Verdict.UNCONFIRMED), key=lambda r: -(r.gain_pct or 0))
+    sampled = {lead.candidate.name: _request_sampling(book, lead, launches, goal) for lead in leads[:MOST_LEADS]}
+    rows = []
+    for ruling in rulings:
+        candidate, verdict, reason = ruling.candidate, ruling.verdict, ruling.reason
+        if verdict is Verdict.KEPT and not concluded:
+            verdict, reason = Verdict.UNCONFIRMED, f"{reason}; the session has not reached its final comparison"
+        row = CandidateRow(
+            name=candidate.name,
+            kind=candidate.kind,
+            verdict=verdict,
+            reason=reason,
+            gain_pct=ruling.gain_pct,
+            gain_interval_pct=ruling.interval_pct,
+            changes_numerics=candidate.changes_numerics,
+            launches=ruling.launches,
+            overlaps_measured=overlaps.get(candidate.name),
+            change=str(candidate.change),
+            origin=candidate.origin,
+            took_effect=_took_effect(candidate, launches.values()) if verdict is Verdict.KEPT else None,
+            request_sampling=sampled.get(candidate.name),
+        )
+        rows.append(row)
+    return rows
+
+
+def ranked(rows: Iterable[CandidateRow]) -> list[CandidateRow]:
+    """The kept, the leads, the refused winners, and then the rest by verdict. Within each, the largest gain first."""
+    return sorted(rows, key=lambda row: (1.5 if row.refused_winner else _RANKS[row.verdict], -(row.gain_pct or 0)))
+
+
+def _took_effect(candidate: Candidate, launches: Iterable[Launch]) -> Effect:
+    """A launch speaks for all its flags at once, so the one with the least company is asked."""
+    own = sorted(
+        (e for e in launches if e.finished and candidate.name in e.candidates), key=lambda e: len(e.candidates)
+    )
+    if candidate.change.patch:
+        # A proof is of the last patch in the stack.
+        proof = next((each.proof for each in own if each.proof and each.candidates[-1] == candidate.name), None)
+        answer = Answer.YES if proof and proof.ran else Answer.UNKNOWN
+        return Effect(answer=answer, reason=proof.detail if proof else "no launch was watched for its files")
+    effects = [each.effect for each in own if each.effect and (candidate.change.args or candidate.change.remove_args)]
+    return effects[0] if effects else Effect(answer=Answer.UNKNOWN, reason="only flags are read back from a server")
+
+
+def _request_sampling(book: Book, lead: Ruling, launches: Mapping[str, Launch], goal: str) -> RequestSampling | None:
+    name = lead.candidate.name
+    own = [each for id in lead.launches if (each := launches.get(id)) and each.scored and name in each.candidates]
+    if len(own) != 1:
+        return None
+    new, without = own[0], tuple(other for other in own[0].candidates if other != name)
+    others = [each for each in launches.values() if each.candidates == without and each.scored and not each.refusal]
+    old = min(others, key=lambda each: (each.seed != new.seed, abs(each.started_at - new.started_at)), default=None)
+    if not (old and (after := book.get(DETAIL, new.id)) and (before := book.get(DETAIL, old.id))):
+        return None
+    comparison = compare_requests(after.requests, before.requests)
+    change = next((change for change in comparison.changes if change.metric == SCORES[goal]), None)
+    if not (change and change.interval_pct):
+        return None
+    return RequestSampling(
+        launch=new.id,
+        against=old.id,
+        gain_pct=change.change_pct,
+        interval_pct=change.interval_pct,
+        covers=comparison.covers,
+    )
