@@ -115,9 +115,8 @@ def main(vllm):
             started = time.perf_counter()
             picks[name], launches, rounds = tune()
             seconds[name] = time.perf_counter() - started
-            print(
-                f"{name}: {seconds[name]:.0f} s, {launches} launches, {rounds} rounds; picks {' '.join(picks[name]) or 'the defaults'}"
-            )
+            pick = " ".join(picks[name]) or "the defaults"
+            print(f"{name}: {seconds[name]:.0f} s, {launches} launches, {rounds} rounds; picks {pick}")
         ratios = []
         for seed in range(PAIRS):
             scores = {

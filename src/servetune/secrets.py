@@ -1,5 +1,6 @@
 """Secrets travel as `${secret:NAME}`, and become values only in the command that needs them."""
 
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
@@ -10,8 +11,10 @@ from servetune.errors import BadInput
 from servetune.variants.flags import parse_flags
 
 _PLACEHOLDER = re.compile(r"\$\{secret:([^}]+)\}")
-_ALWAYS = re.compile(r"(^|[-_])(api[-_]?keys?|access[-_]key|secret([-_]key)?|passw(or)?d|auth[-_]string)$", re.I)
-_UNLESS_A_NUMBER = re.compile(r"(^|[-_])(token|key|credentials?)$", re.I)  # as in --ms-per-token 5
+_ALWAYS = re.compile(
+    r"(^|[-_.])(api[-_]?keys?|access[-_]key|secret([-_]key)?|passw(or)?d|auth([-_]string|orization))$", re.I
+)
+_UNLESS_A_NUMBER = re.compile(r"(^|[-_.])(token|key|credentials?|headers)$", re.I)  # as in --ms-per-token 5
 _URL_LOGIN = re.compile(r"(?:://[^/\s:@]*:|https?://(?=[^/\s:@]+@))([^/\s@]+)@")
 _SHORTEST_SCRUBBED = 6  # a shorter value would match ordinary text
 
@@ -22,6 +25,20 @@ def is_secret(name: str, value: str) -> bool:
     return bool(_ALWAYS.search(name) or (_UNLESS_A_NUMBER.search(name) and not re.fullmatch(r"[\d.]+", value)))
 
 
+def inherited() -> dict[str, str]:
+    """The secrets in our own environment. A short word or a path is a setting, and hiding it would mangle patches."""
+    named = {name: value.strip() for name, value in os.environ.items() if len(value) >= 8 and is_secret(name, value)}
+    return {name: value for name, value in named.items() if not os.path.exists(value)}  # noqa: PTH110 (it never raises)
+
+
+def hide(text: str, secrets: Mapping[str, str]) -> str:
+    """The text with a placeholder for each of these values, also where JSON has escaped one."""
+    for name, value in sorted(secrets.items(), key=lambda secret: -len(secret[1])):
+        for spelling in (value, json.dumps(value)[1:-1]) if len(value) >= _SHORTEST_SCRUBBED else ():
+            text = text.replace(spelling, f"${{secret:{name}}}")
+    return text
+
+
 class Secrets:
     """The secrets met so far, by name. A name that was never met is looked up in the environment."""
 
@@ -30,7 +47,7 @@ class Secrets:
 
     @cached_property
     def _inherited(self) -> dict[str, str]:
-        return {name: value for name, value in os.environ.items() if is_secret(name, value)}
+        return inherited()
 
     def seal(self, data: object) -> object:
         """Plain data with placeholders for secret variables, values of secret flags and passwords in URLs."""
@@ -58,10 +75,7 @@ class Secrets:
 
     def scrub(self, text: str) -> str:
         """Output of another program, less every secret that it could have been given."""
-        for name, value in (self._inherited | self._values).items():
-            if len(value) >= _SHORTEST_SCRUBBED:
-                text = text.replace(value, f"${{secret:{name}}}")
-        return text
+        return hide(hide(text, self._values), self._inherited)
 
     def scrub_file(self, log: Path) -> None:
         if log.exists():

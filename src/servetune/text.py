@@ -36,6 +36,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub("", text)
 
 
+def one_line(value: object, width: int) -> str:
+    line = " ".join(printable(str(value)).split())
+    return line if len(line) <= width else line[: width - 3] + "..."
+
+
 def tail(log: Path, lines: int = 12) -> str:
     """The last lines of a log that may be huge, binary or absent."""
     if not log.is_file():

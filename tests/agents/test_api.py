@@ -12,7 +12,7 @@ import pytest
 from pydantic import SecretStr
 
 from servetune.agents import api
-from servetune.agents.base import Answer
+from servetune.agents.base import Shape
 from servetune.agents.roles import Ideas, Opinion
 from servetune.hosts import Command, LocalHost
 from servetune.spec.agents import Agents
@@ -172,7 +172,7 @@ def test_the_vendors_key_is_not_sent_to_another_endpoint(wire, server, ask, monk
     assert KEY not in str(server.seen[0][1])
 
 
-class Sky(Answer):
+class Sky(Shape):
     colour: Literal["azure-7", "crimson-3"]
     sure: bool
 

@@ -134,7 +134,7 @@ def test_no_secret_comes_back(run, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_0123456789")
     result = run("print(os.environ); edit(repr(os.environ['SERVETUNE_AGENT_KEY']))", key=SecretStr("sk-9876543210"))
     assert (result.ending, result.reason) == (Ending.UNUSABLE, "its diff holds a key or another secret")
-    assert "'HF_TOKEN': '[secret]'" in result.reply.transcript
+    assert "'HF_TOKEN': '${secret:HF_TOKEN}'" in result.reply.transcript
     assert "sk-9876543210" not in result.model_dump_json()
 
 

@@ -87,8 +87,8 @@ def test_a_preset_gets_the_handoff_its_key_and_no_telemetry_and_reports_tokens(t
     reply = agent.ask(tmp_path / "h.md", None, cwd=tmp_path, timeout_s=60)
     assert (reply.error, reply.input_tokens, reply.output_tokens) == (None, 100, 7)
     assert f"<Read {tmp_path}/h.md and do what it says.>" in reply.transcript
-    assert "<--model><big><[secret]>" in reply.transcript
-    assert "<analytics.enabled=false>" in reply.transcript or "<[secret]><1>" in reply.transcript
+    assert "<--model><big><${secret:KEY}>" in reply.transcript
+    assert "<analytics.enabled=false>" in reply.transcript or "<${secret:KEY}><1>" in reply.transcript
 
 
 def test_files_in_a_command_start_at_the_specs_folder(tmp_path):

@@ -10,7 +10,7 @@ from typing import Any
 
 from pydantic import Field, SecretStr, ValidationError
 
-from servetune.agents.base import Answer, Reply, abridged, environment_key, redact, typed
+from servetune.agents.base import Reply, Shape, abridged, environment_key, redact, typed
 from servetune.agents.presets import Usage
 from servetune.errors import AgentError, BadInput
 from servetune.records import Record
@@ -57,7 +57,7 @@ class _AnthropicBody(Record):
 
 
 # The SDKs build their replies without checking them, so each raw body is parsed here.
-async def _openai(client: Any, spec: Agents, messages: Messages, shape: type[Answer] | None) -> _Said:
+async def _openai(client: Any, spec: Agents, messages: Messages, shape: type[Shape] | None) -> _Said:
     extra = {}
     if shape:
         schema = {"name": shape.__name__, "strict": True, "schema": shape.model_json_schema()}
@@ -70,7 +70,7 @@ async def _openai(client: Any, spec: Agents, messages: Messages, shape: type[Ans
     return _Said(body.choices[0].message.content or "", body.choices[0].finish_reason == "length", usage)
 
 
-async def _anthropic(client: Any, spec: Agents, messages: Messages, shape: type[Answer] | None) -> _Said:
+async def _anthropic(client: Any, spec: Agents, messages: Messages, shape: type[Shape] | None) -> _Said:
     extra = {"output_config": {"format": {"type": "json_schema", "schema": shape.model_json_schema()}}} if shape else {}
     create = client.messages.with_raw_response.create
     raw = await create(model=spec.model, messages=messages, max_tokens=spec.max_tokens, extra_body=extra)
@@ -113,7 +113,7 @@ class ApiAgent:
     def redact(self, text: str) -> str:
         return redact(text, [self.key])
 
-    def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
+    def ask(self, prompt: Path, shape: type[Shape] | None, *, cwd: Path, timeout_s: float) -> Reply:
         question = self.redact(prompt.read_text(encoding="utf-8"))
         call = _Call([{"role": "user", "content": question}], [f"[prompt]\n{question}"])
         sdk, started = importlib.import_module(self.spec.api), time.monotonic()
@@ -132,7 +132,7 @@ class ApiAgent:
             error=call.error and abridged(self.redact(call.error))[:400],
         )
 
-    async def _converse(self, sdk: Any, call: _Call, shape: type[Answer] | None) -> None:
+    async def _converse(self, sdk: Any, call: _Call, shape: type[Shape] | None) -> None:
         client_class, send = _FORMATS[self.spec.api]
         key = self.key.get_secret_value() if self.key else "none"
         options = {"api_key": key, "base_url": self.spec.base_url or None, "max_retries": 0, "timeout": None}
@@ -155,7 +155,7 @@ class ApiAgent:
                 if call.error:
                     call.log.append(f"[error]\n{call.error}")
 
-    def _take(self, said: _Said, call: _Call, shape: type[Answer] | None) -> float | None:
+    def _take(self, said: _Said, call: _Call, shape: type[Shape] | None) -> float | None:
         """Notes what the model said. Returns the wait before asking again, or None if there is no need or no use."""
         call.usages.append(said.usage)
         call.log.append(f"[reply]\n{said.text}")
@@ -168,7 +168,7 @@ class ApiAgent:
             call.error = str(unusable)
             call.messages += [
                 {"role": "assistant", "content": said.text.strip() or "(nothing)"},
-                {"role": "user", "content": f"Answer again, with the JSON object alone: {unusable}"},
+                {"role": "user", "content": f"Shape again, with the JSON object alone: {unusable}"},
             ]
             return 0.0
         return None

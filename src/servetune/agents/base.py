@@ -1,8 +1,6 @@
 """What servetune needs from an agent, and what it keeps of each call."""
 
-import json
 import os
-import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Protocol
@@ -11,10 +9,10 @@ from pydantic import ConfigDict, SecretStr, ValidationError
 
 from servetune.errors import AgentError
 from servetune.records import Record
+from servetune.secrets import hide, inherited
 from servetune.text import printable
 
 TRANSCRIPT_CHARS = 200_000
-_SECRET_NAME = re.compile(r"(KEY|TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|AUTH_STRING|HEADERS)(_|$)", re.IGNORECASE)
 
 
 class Reply(Record):
@@ -36,7 +34,7 @@ def _strict(schema: dict[str, Any]) -> None:
         field.pop("default", None)
 
 
-class Answer(Record):
+class Shape(Record):
     """The shape of a typed answer. Its schema requires every field, as constrained decoding wants."""
 
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, json_schema_extra=_strict)
@@ -48,14 +46,14 @@ class Agent(Protocol):
     def preflight(self, place: str) -> None:
         """Raises BadInput, which starts with this place in the spec, if something that the agent needs is missing."""
 
-    def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
+    def ask(self, prompt: Path, shape: type[Shape] | None, *, cwd: Path, timeout_s: float) -> Reply:
         """Puts the text of `prompt` to the agent, which may work in `cwd`. The agent's faults come back as data."""
 
     def redact(self, text: str) -> str:
         """The text without any secret that this agent can know."""
 
 
-def typed(text: str, shape: type[Answer]) -> str:
+def typed(text: str, shape: type[Shape]) -> str:
     """An answer as plain JSON. Words or a code fence around the object are dropped."""
     body = text.rpartition("</think>")[2] if text.lstrip().startswith("<think>") else text
     try:
@@ -68,13 +66,8 @@ def typed(text: str, shape: type[Answer]) -> str:
 
 def redact(text: str, keys: Iterable[SecretStr | None]) -> str:
     """The text without these keys, or the value of any variable of ours that is named like a secret."""
-    named = {value.strip() for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-    # A short value, a number or a path under such a name is a setting, and hiding it would mangle patches.
-    secrets = {value for value in named if len(value) >= 8 and not value.isdigit() and not os.path.exists(value)}  # noqa: PTH110
-    secrets |= {key.get_secret_value() for key in keys if key and len(key) >= 6}
-    for secret in sorted(secrets, key=len, reverse=True):
-        text = text.replace(secret, "[secret]").replace(json.dumps(secret)[1:-1], "[secret]")
-    return text
+    given = {f"KEY{number or ''}": key.get_secret_value() for number, key in enumerate(keys) if key}
+    return hide(text, inherited() | given)
 
 
 def abridged(text: str) -> str:

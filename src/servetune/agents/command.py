@@ -7,7 +7,7 @@ from pathlib import Path
 
 from pydantic import SecretStr
 
-from servetune.agents.base import Answer, Reply, abridged, environment_key, redact, typed
+from servetune.agents.base import Reply, Shape, abridged, environment_key, redact, typed
 from servetune.agents.presets import PRESETS, usage_in
 from servetune.errors import AgentError, BadInput
 from servetune.hosts.base import Command, Finished, Host
@@ -51,7 +51,7 @@ class CommandAgent:
     def redact(self, text: str) -> str:
         return redact(text, [self.key])
 
-    def ask(self, prompt: Path, shape: type[Answer] | None, *, cwd: Path, timeout_s: float) -> Reply:
+    def ask(self, prompt: Path, shape: type[Shape] | None, *, cwd: Path, timeout_s: float) -> Reply:
         question, answer_file = prompt.read_text(encoding="utf-8"), prompt.with_name(ANSWER_FILE)
         answer_file.unlink(missing_ok=True)
         argv = [word.replace("{handoff}", str(prompt)).replace("{folder}", str(prompt.parent)) for word in self.argv]

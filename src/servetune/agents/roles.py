@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
-from servetune.agents.base import Agent, Answer, Reply
+from servetune.agents.base import Agent, Reply, Shape
 from servetune.agents.command import ANSWER_FILE, CommandAgent
 from servetune.agents.prompts import Tried, render
 from servetune.agents.vetting import vet
@@ -56,7 +56,7 @@ class Review(Record):
     reason: str
 
 
-class _Idea(Answer):
+class _Idea(Shape):
     name: str = "proposal"
     why: str = ""
     args: tuple[str, ...] = ()
@@ -69,11 +69,11 @@ class _Idea(Answer):
     """A unified diff from the source's top folder, or empty."""
 
 
-class Ideas(Answer):
+class Ideas(Shape):
     proposals: tuple[_Idea, ...]
 
 
-class Opinion(Answer):
+class Opinion(Shape):
     reason: str
     approve: bool
 
@@ -111,7 +111,7 @@ def critic(
     return Review(reply=reply, approved=opinion.approve, reason=_line(opinion.reason))
 
 
-def _ask(agent: Agent, role: str, shape: type[Answer], folder: Path, timeout_s: float, **values: object) -> Reply:
+def _ask(agent: Agent, role: str, shape: type[Shape], folder: Path, timeout_s: float, **values: object) -> Reply:
     folder.mkdir(parents=True, exist_ok=True)
     prompt = folder.resolve() / f"{role}.md"
     answer_file = prompt.with_name(ANSWER_FILE) if isinstance(agent, CommandAgent) else None

@@ -7,13 +7,13 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from servetune.hosts.base import Command, Host
+from servetune.secrets import is_secret
 from servetune.text import printable
 
 if TYPE_CHECKING:
     import httpx
 
 REDACTED = "[redacted]"
-_SECRET_NAME = re.compile(r"(api_?keys?|_key|token|secret|password|credentials?|authorization)$", re.IGNORECASE)
 _URL_PASSWORD = re.compile(r"(?<=://)[^/@\s]+(?=@)")
 _MAX_DEPTH = 4
 
@@ -66,7 +66,7 @@ def redacted(values: Mapping[str, str], api_key: str | None) -> dict[str, str]:
     """The values that are set, less their secrets."""
 
     def shown(name: str, value: str) -> str:
-        secret = _SECRET_NAME.search(name) and value not in ("true", "false", "")
+        secret = is_secret(name, value) and value not in ("true", "false", "")
         return REDACTED if secret or value == api_key else _URL_PASSWORD.sub(REDACTED, value)
 
     return {name: shown(name, value) for name, value in values.items() if value != "null"}

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from servetune.evidence.inspection import Report
 from servetune.evidence.jit import CacheReport
 from servetune.evidence.logs import LogReport
-from servetune.evidence.markdown import one_line
 from servetune.evidence.records import Foldable, Gap, Kernel, StepClass
 from servetune.evidence.requests import Comparison, RequestsReport
 from servetune.evidence.trace import TraceReport
 from servetune.records import Record
+from servetune.text import one_line
 
 NAME_WIDTH = 80
 LINE_WIDTH = 300
