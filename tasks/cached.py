@@ -21,13 +21,13 @@ def pointer_task(
 ) -> Task[[], T]:
     """A task that is Cached only if the ledger already has what it points to: a pointer to nothing is a miss.
 
-    Its body is a closure, since Prefect would walk and copy arguments.
+    Its body is a closure, since Prefect would walk and copy arguments. It has no tags, since a task with tags cannot
+    start without the server.
     """
 
     @task(
         name=kind,
         task_run_name=name,
-        tags=[kind],
         cache_key_fn=lambda _context, _parameters: f"{kind}-v1-{key}",
         refresh_cache=not known,
         persist_result=True,

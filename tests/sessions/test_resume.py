@@ -57,9 +57,8 @@ def test_a_replay_and_a_duplicate_show_as_cached_and_a_repeat_never_does(project
         flush()
         with get_client(sync_client=True) as client:
             runs = FlowRunFilter(parent_flow_run_id={"any_": [project.book().get(PROGRESS).flow_run]})
-            return Counter(
-                task.state_name for task in client.read_task_runs(flow_run_filter=runs) if "measure" in task.tags
-            )
+            tasks = client.read_task_runs(flow_run_filter=runs)
+            return Counter(task.state_name for task in tasks if task.task_key.startswith("pointer"))
 
     first = project.write(variants={"slow": "--speed 0.4", "twin": "--speed=0.40"}).run()
     wait_for(lambda: states() == {"Completed": first.launches, "Cached": 1}, 60)
