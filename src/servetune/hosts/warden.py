@@ -144,7 +144,8 @@ def pid_space() -> str:
 def start(job: dict[str, Any], token: str) -> Any:
     import subprocess
 
-    inherited = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT_")}
+    logins = ("PREFECT_", "SERVETUNE_LEDGER_URL")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(logins)}
     env = {name: value for name, value in inherited.items() if name not in job["unset_env"]}
     env.update(job["env"], **{TOKEN: token})
     if job["input"]:
