@@ -130,6 +130,8 @@ class Schedule(Section):
     @field_validator("cron")
     @classmethod
     def _is_cron(cls, cron: str) -> str:
+        if len(cron.split()) > 5:  # Some take a sixth field for the seconds first, and Prefect takes them last.
+            raise ValueError("too many fields; give five, such as '0 2 * * *'")
         try:
             if cron:
                 CronSim(cron, datetime.now())
