@@ -6,6 +6,8 @@ from servetune.spec.section import Section
 
 
 class Budget(Section):
+    """What the session may spend, and what counts as a gain."""
+
     minutes: float | None = Field(default=None, gt=0)
     """The deadline for the whole session, report included. Without one, it ends when launches stop paying."""
     launches: int | None = Field(default=None, ge=1)

@@ -16,7 +16,13 @@ from servetune.records import Record
 class Section(Record):
     """A table of the spec. Its fields' docstrings are the descriptions in Prefect's run form and in the manual."""
 
-    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, coerce_numbers_to_str=True, defer_build=False)
+    model_config = ConfigDict(
+        extra="forbid",
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        defer_build=False,
+        field_title_generator=lambda key, _field: key,
+    )
 
     @model_validator(mode="before")
     @classmethod
