@@ -9,12 +9,13 @@ from servetune.spec.files import load_spec
 
 
 @flow(name="session", persist_result=False)
-def session_from_file(spec_file: str, workspace: str = ".servetune") -> str:
+def session_from_file(spec_file: str, workspace: str = "") -> str:
     """Runs a session on the spec as its file has it now. Returns the session's id.
 
     Args:
         spec_file: The spec's path on the worker.
-        workspace: The folder for the logs and the reports, on the worker.
+        workspace: The folder for the logs and the reports, on the worker. By default, .servetune beside the spec.
     """
     path = Path(spec_file).expanduser().absolute()
-    return session.fn(load_spec(path), str(path), workspace)
+    # A worker starts us in a folder that it deletes afterwards.
+    return session.fn(load_spec(path), str(path), str(path.parent / Path(workspace or ".servetune").expanduser()))

@@ -16,7 +16,6 @@ definitions:
         env:
           DO_NOT_TRACK: "1"
           PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY: "false"
-          PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
 
 deployments:
   - <<: *session

@@ -3,17 +3,18 @@
 import logging
 import os
 import secrets
+import socket
 import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 
 import httpx
-from filelock import FileLock
-from pydantic import ValidationError
+from filelock import FileLock, Timeout
 
-from servetune.errors import ServetuneError
+from servetune.errors import BadInput, ServetuneError
 from servetune.hosts import Command, LocalHost, Process
 from servetune.privacy import NO_TELEMETRY
 from servetune.records import Record
@@ -22,67 +23,112 @@ from servetune.workspace import Workspace
 
 log = logging.getLogger(__name__)
 START_TIMEOUT_S = 180
+_ONLY_FOR_DEPLOYMENTS = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "CANCELLATION_CLEANUP")
 
 
-class Access(Record):
+class Server(Record):
     url: str
     login: str
+    generated: bool = False
+    """Whether we made the login up, so that the user must be told it."""
+
+    @property
+    def ui(self) -> str:
+        return self.url.rstrip("/").removesuffix("/api") + "/v2"
 
 
 @contextmanager
-def prefect_server(workspace: Workspace, *, port: int | None = None) -> Iterator[str]:
-    """Points this process at a server and yields its API's URL: PREFECT_API_URL, or else the workspace's own.
+def prefect_server(workspace: Workspace, *, port: int | None = None) -> Iterator[Server]:
+    """Points this process at a server: PREFECT_API_URL, the one that serves the workspace, or a new one.
 
-    With a port, the workspace's own has a UI, and other commands find it. Without one, it is embedded.
+    With a port, we serve the workspace: a new server has a UI, and other commands find it. Without, it is embedded.
     """
-    os.environ.setdefault("PREFECT_FLOWS_HEARTBEAT_FREQUENCY", "30")
-    if url := os.environ.get("PREFECT_API_URL"):
-        yield url
+    named = _named()
+    if named and port is None:
+        yield named
         return
     home = workspace.make("prefect")
+    home.chmod(0o700)  # It holds the login, and the secrets of blocks.
+    with ExitStack() as stack:
+        with FileLock(home / "start.lock"):  # two first starts would both migrate its database
+            server = _served(home)
+            if server and port is not None:
+                raise ServetuneError(f"{workspace.folder} is served already, at {server.ui}; stop that `serve` first")
+            server = server or named or stack.enter_context(_own_server(home, port))
+            if port is not None:
+                (home / "served.json").write_text(server.model_dump_json())
+                stack.enter_context(FileLock(home / "serve.lock"))
+        if not named:
+            bypass = filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
+            os.environ.update(PREFECT_HOME=str(home), PREFECT_API_URL=server.url, no_proxy=",".join(bypass))
+            os.environ.update({"PREFECT_API_AUTH_STRING": server.login} if server.login else {})
+        yield server
+
+
+def _named() -> Server | None:
+    url = os.environ.get("PREFECT_API_URL")
+    return Server(url=url, login=os.environ.get("PREFECT_API_AUTH_STRING", "")) if url else None
+
+
+def _served(home: Path) -> Server | None:
+    """The server of the `servetune serve` that runs for this workspace. Its lock goes when it dies."""
+    try:
+        with FileLock(home / "serve.lock", blocking=False):
+            return None
+    except Timeout:
+        return Server.model_validate_json((home / "served.json").read_bytes())
+
+
+@contextmanager
+def _own_server(home: Path, port: int | None) -> Iterator[Server]:
+    """It is started again if it dies, and it ends when we do."""
+    given, ended = os.environ.get("PREFECT_SERVER_API_AUTH_STRING"), threading.Event()
+    login = given or _generated_login(home)
     with closing(LocalHost()) as host:
         host.grace_s = 5
-        with FileLock(home / "start.lock"):  # two first starts would both migrate its database
-            if (access := _served(home)) is None:
-                login = os.environ.get("PREFECT_SERVER_API_AUTH_STRING") or _generated_login(home)
-                access = Access(url=_start(host, home, login, port), login=login)
-                if port is not None:
-                    _write_private(home / "served.json", access.model_dump_json())
-        os.environ.update(PREFECT_HOME=str(home), PREFECT_API_URL=access.url, PREFECT_API_AUTH_STRING=access.login)
-        os.environ["no_proxy"] = ",".join(
-            filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), "127.0.0.1"])
-        )
-        yield access.url
+        chosen = _unless_taken(port) if port else host.free_port()
+        url, output = f"http://127.0.0.1:{chosen}/api", home / "server.log"
+        # Nice, since it may share its cores with the server under test.
+        argv = ["nice", sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", f"--port={chosen}"]
+        command = Command(argv, _settings(home, login, embedded=port is None) | {"PREFECT_API_URL": url})
+
+        def keep(process: Process) -> None:
+            while not ended.wait(2):
+                if process.exit_code() is not None:
+                    log.warning("The Prefect server stopped, and is started again. Its log is %s", output)
+                    process.stop()
+                    process = host.start(command, output)
+
+        log.info("Starting Prefect")
+        _await_health(first := host.start(command, output), chosen, output)
+        (keeper := threading.Thread(target=keep, args=(first,), name="prefect-server", daemon=True)).start()
+        try:
+            yield Server(url=url, login=login, generated=not given)
+        finally:
+            ended.set()
+            keeper.join()
 
 
-def _served(home: Path) -> Access | None:
-    """The server that `servetune serve` keeps for this workspace, if it still runs. Another's refuses our login."""
-    try:
-        access = Access.model_validate_json((home / "served.json").read_bytes())
-    except (OSError, ValidationError):
-        return None
-    user, _, password = access.login.partition(":")
-    return access if _answers(f"{access.url}/admin/version", (user, password)) else None
-
-
-def _start(host: LocalHost, home: Path, login: str, port: int | None) -> str:
-    log.info("Starting Prefect")
-    settings = {
+def _settings(home: Path, login: str, *, embedded: bool) -> dict[str, str]:
+    inherited = {name: value for name, value in os.environ.items() if name.startswith("PREFECT_SERVER_")}
+    idle = {f"PREFECT_SERVER_SERVICES_{name}_ENABLED": "false" for name in _ONLY_FOR_DEPLOYMENTS if embedded}
+    ours = {
         "PREFECT_HOME": str(home),
         "PREFECT_SERVER_API_AUTH_STRING": login,
-        "PREFECT_SERVER_UI_ENABLED": str(port is not None),
+        "PREFECT_SERVER_UI_ENABLED": str(not embedded),
         "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(home / "ui"),
+        # In memory, a restart would forget the leases and leave their lanes taken.
         "PREFECT_SERVER_CONCURRENCY_LEASE_STORAGE": "prefect.server.concurrency.lease_storage.filesystem",
     }
-    port = port or host.free_port()
-    url = f"http://127.0.0.1:{port}/api"
-    inherited = {name: value for name, value in os.environ.items() if name.startswith("PREFECT_SERVER_")}
-    # Nice, since it may share its cores with the server under test.
-    argv = ["nice", sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", "--port", str(port)]
-    env = inherited | settings | NO_TELEMETRY | {"PREFECT_API_URL": url}
-    process = host.start(Command(argv, env), home / "server.log")
-    _await_health(process, port, home / "server.log")
-    return url
+    return inherited | idle | ours | NO_TELEMETRY
+
+
+def _unless_taken(port: int) -> int:
+    try:
+        socket.create_server(("127.0.0.1", port)).close()
+    except OSError as error:
+        raise BadInput(f"--port {port}: {os.strerror(error.errno or 0).lower()}; choose another") from error
+    return port
 
 
 def _await_health(process: Process, port: int, server_log: Path) -> None:
@@ -94,20 +140,17 @@ def _await_health(process: Process, port: int, server_log: Path) -> None:
     raise ServetuneError(f"the Prefect server did not start on port {port}:\n{tail(server_log, 4)}")
 
 
-def _answers(url: str, auth: tuple[str, str] | None = None) -> bool:
+def _answers(url: str) -> bool:
     try:
-        return httpx.get(url, auth=auth, trust_env=False, verify=False, timeout=5).is_success
+        # Plain HTTP: `verify` only saves loading the certificates for each poll.
+        return httpx.get(url, trust_env=False, verify=False, timeout=5).is_success
     except httpx.TransportError:
         return False
 
 
 def _generated_login(home: Path) -> str:
     file = home / "login"
-    if not (file.exists() and file.read_text()):
-        _write_private(file, f"admin:{secrets.token_urlsafe(18)}")
+    if not (file.exists() and file.read_text().strip()):
+        file.touch(mode=0o600)
+        file.write_text(f"admin:{secrets.token_urlsafe(18)}")
     return file.read_text().strip()
-
-
-def _write_private(file: Path, text: str) -> None:
-    file.touch(mode=0o600)
-    file.write_text(text)

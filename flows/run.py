@@ -27,6 +27,7 @@ from servetune.spec.model import Spec
 from servetune.tasks.artifacts import publish, showing_progress
 from servetune.tasks.bench import LedgerBench
 from servetune.tasks.lanes import showing_lanes
+from servetune.tasks.liveness import crash_silent_runs, end_with_serve, heartbeat
 from servetune.workspace import Workspace, session_id
 
 log = logging.getLogger(__name__)
@@ -52,15 +53,18 @@ class Run:
 _current: ContextVar[Run] = ContextVar("run")
 
 
+def name_of(spec: Spec, given_id: str) -> str:
+    """A new session is named after its flow run, so a retry of that run continues it."""
+    return given_id or session_id(spec.name, str(flow_run.id))
+
+
 @contextmanager
 def running(spec: Spec, spec_file: str, workspace: str, given_id: str) -> Iterator[Session]:
-    """Opens the session, holds its hosts, and writes its report whatever happens.
-
-    The session is named after its flow run, so a retry of that run continues it.
-    """
-    place = Workspace(Path(workspace))
-    name = given_id or session_id(spec.name, str(flow_run.id))
-    with place.claim(name), _logging_to_prefect():
+    """Opens the session, holds its hosts, and writes its report whatever happens."""
+    place, name = Workspace(Path(workspace)), name_of(spec, given_id)
+    end_with_serve()
+    with _logging_to_prefect(), heartbeat(), place.claim(name):
+        crash_silent_runs()
         session = Session(place, name, spec, Path(spec_file) if spec_file else None, str(flow_run.id))
         token = _current.set(Run(session))
         session.mark(Status.RUNNING)
@@ -89,14 +93,15 @@ def phase(body: Callable[[Run], None]) -> Flow[[Phase | None], Phase]:
     """Makes a phase a subflow, whose end is recorded. It takes the phase before it, which is its edge in the graph."""
     name = body.__name__
 
-    @flow(name=name, flow_run_name=name, description=body.__doc__, persist_result=False)
+    @flow(name=name, flow_run_name=lambda: _current.get().session.id, description=body.__doc__, persist_result=False)
     def subflow(after: Phase | None) -> Phase:
         run = _current.get()
         run.session.phase = name
         end = functools.partial(_end, run.session, name)
         end(PhaseStatus.FAILED, "it did not finish")
         try:
-            body(run)
+            with heartbeat():
+                body(run)
         except Skip as skip:
             log.info("%s | skipped: %s", name, skip)
             return end(PhaseStatus.SKIPPED, str(skip))

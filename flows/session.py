@@ -1,17 +1,22 @@
 """A tuning session, from its baseline to its report."""
 
 from prefect import flow
+from prefect.runtime import flow_run
 
 from servetune.flows.baseline import baseline
 from servetune.flows.explore import explore
 from servetune.flows.integrate_patch import integrate_patch
 from servetune.flows.kernel_agent import kernel_agent
 from servetune.flows.report import report
-from servetune.flows.run import running
+from servetune.flows.run import name_of, running
 from servetune.spec.model import Spec
 
 
-@flow(name="session", flow_run_name="{spec.name}", persist_result=False)
+def _run_name() -> str:
+    return name_of(Spec.model_validate(flow_run.parameters["spec"]), flow_run.parameters.get("session_id", ""))
+
+
+@flow(name="session", flow_run_name=_run_name, persist_result=False)
 def session(spec: Spec, spec_file: str = "", workspace: str = ".servetune", session_id: str = "") -> str:
     """Makes an inference server faster, and proves it. Returns the session's id.
 

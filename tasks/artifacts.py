@@ -29,23 +29,27 @@ MOST_ROWS = 1000
 @contextmanager
 def showing_progress(session: Session) -> Iterator[None]:
     """From a thread of its own, since a call to an absent server takes over a minute to fail."""
-    ended = threading.Event()
+    ended, done = threading.Event(), threading.Event()
 
     def show() -> None:
         with despite_outage("show the progress"):
-            bar = cast(UUID, create_progress_artifact(0, f"{slug(session.spec.name)}-progress", "Progress"))
+            bar = cast(UUID, create_progress_artifact(0, f"{slug(session.spec.name)}-progress", "Starting"))
             while not ended.wait(PROGRESS_EVERY_S):
                 with despite_outage("show the progress"):
-                    update_progress_artifact(bar, _percent(session), f"Progress: {session.phase}")
-            update_progress_artifact(bar, 100, f"Progress: ended in {session.phase}")
+                    update_progress_artifact(bar, _percent(session), f"In {session.phase}")
+            if done.is_set():
+                update_progress_artifact(bar, 100, "Done")
+            else:
+                update_progress_artifact(bar, _percent(session), f"Stopped in {session.phase}")
 
     thread = threading.Thread(target=copy_context().run, args=(show,), name="progress", daemon=True)
     thread.start()
     try:
         yield
+        done.set()
     finally:
         ended.set()
-        thread.join(2)
+        thread.join(15 if done.is_set() else 2)  # A cancelled run has 30 s for everything.
 
 
 def _percent(session: Session) -> float:

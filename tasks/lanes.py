@@ -12,11 +12,13 @@ from servetune.session import Session
 from servetune.tasks.outage import despite_outage
 from servetune.workspace import slug
 
-LEASE_S = 300
+LEASE_S = 60
+"""Prefect's shortest. A killed session's lane shows as taken for this long."""
 
 
 def lane_name(host: str) -> str:
-    return "servetune-" + slug(host.replace("local", socket.gethostname(), 1) if host.startswith("local") else host)
+    machine, _, devices = host.partition(":")
+    return slug(f"servetune {socket.gethostname() if machine == 'local' else machine} {devices}")
 
 
 def register_lane(name: str) -> None:

@@ -26,11 +26,11 @@ def toml(value):
     return f"[{', '.join(map(toml, value))}]" if isinstance(value, list) else json.dumps(value, default=str)
 
 
-def wait_for(condition, seconds=90):
+def wait_for(condition, seconds=90, every=0.02):
     deadline = time.monotonic() + seconds
     while not (result := condition()):
         assert time.monotonic() < deadline, "it never happened"
-        time.sleep(0.02)
+        time.sleep(every)
     return result
 
 

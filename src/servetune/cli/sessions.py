@@ -51,24 +51,19 @@ def serve(paths: list[Path], port: int, folder: Path, json: bool) -> None:
     names = [slug(spec.name) for spec in specs.values()]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise BadInput(f"name: two of the specs are called {twice!r}; give each a name of its own")
-    generated = not (os.environ.get("PREFECT_API_URL") or os.environ.get("PREFECT_SERVER_API_AUTH_STRING"))
-    with prefect_server(workspace, port=port) as api:
-        from servetune.deployments.serving import serve_specs
+    with prefect_server(workspace, port=port) as server:
+        from servetune.deployments.serving import deploy, run_deployments
 
-        def announce(deployments: dict[str, str]) -> None:
-            ui, login = (
-                api.removesuffix("/").removesuffix("/api") + "/v2",
-                os.environ["PREFECT_API_AUTH_STRING"] if generated else None,
-            )
-            links = {name: f"{ui}/deployments/deployment/{id}" for name, id in deployments.items()}
-            if json:
-                say_json({"url": ui, "api_url": api, "login": login, "deployments": links})
-                return
-            say(f"Prefect is at {ui}" + (f", and the login is {login}" if login else ""), "bold")
+        runner, ids = deploy(specs, workspace)
+        links = {name: f"{server.ui}/deployments/deployment/{id}" for name, id in ids.items()}
+        login = server.login if server.generated else None
+        if json:
+            say_json({"url": server.ui, "api_url": server.url, "login": login, "deployments": links})
+        else:
+            say(f"Prefect is at {server.ui}" + (f", and the login is {login}" if login else ""), "bold")
             for name, link in links.items():
                 say(f"{name}: {link}")
-
-        serve_specs(specs, workspace, announce)
+        run_deployments(runner)
 
 
 def _run_flow(workspace: Workspace, spec: Spec, spec_file: Path | None, name: str, json: bool) -> None:
@@ -78,7 +73,9 @@ def _run_flow(workspace: Workspace, spec: Spec, spec_file: Path | None, name: st
     with progress(), prefect_server(workspace):
         from servetune.flows.run import flush
         from servetune.flows.session import session
+        from servetune.tasks.outage import require_server
 
+        require_server()
         try:
             session(spec, str(spec_file or ""), str(workspace.folder), name)
             failure = None
