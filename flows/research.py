@@ -22,6 +22,7 @@ from servetune.variants import Candidate
 from servetune.verdicts import Ruling, Verdict
 
 log = logging.getLogger(__name__)
+_NEVER = "never"
 
 
 @contextmanager
@@ -38,7 +39,7 @@ def specialists(run: Run) -> Iterator["Research | None"]:
         yield research if gaps else None
     finally:
         lane.shutdown(wait=False, cancel_futures=True)
-    for name in research.working:
+    for name in run.session.book.once(ARRIVALS, lambda: Names(names=tuple(research.working)), _NEVER).names:
         run.session.warn(f"{name} had not answered when the budget for exploring was spent.")
 
 
@@ -74,6 +75,9 @@ class Research:
 
     def _ask(self, name: str) -> None:
         run, session = self._run, self._run.session
+        if (late := session.book.get(ARRIVALS, _NEVER)) and name in late.names:  # A replay has no use for its answer.
+            self.working[name] = Future()
+            return
 
         def question() -> agents.Advice:
             # Told only now, so that it hears what became of the proposals before it, refusals included.

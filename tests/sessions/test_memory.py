@@ -1,0 +1,63 @@
+"""What one session takes from those before it, and the sweep."""
+
+import pytest
+
+from servetune.flows import report as report_phase
+from support.deployment import replayed
+from support.project import row, verdicts
+
+SLOW = {"slow": "--boost 0.4"}
+
+
+@pytest.fixture
+def events(monkeypatch):
+    sent = []
+    monkeypatch.setattr(report_phase, "emit_event", lambda name, *_, **__: sent.append(name))
+    return sent
+
+
+def test_a_settled_variant_is_skipped_until_it_is_asked_for_or_the_model_changes(project, events, monkeypatch):
+    first = project.write(variants=SLOW).run()
+    assert verdicts(first) == {"slow": "not_better"}
+
+    monkeypatch.setenv("FAKE_SPEED", "0.4")
+    slower = project.write(variants={"renamed": "--boost=0.40"}).run()
+    monkeypatch.delenv("FAKE_SPEED")
+
+    reason = row(slower, "renamed").reason
+    assert verdicts(slower) == {"renamed": "skipped"}
+    assert all(part in reason for part in (f"{row(first, 'slow').gain_pct:+.1f}%", first.session, "bar is 10%"))
+    assert (slower.since_last.since, events) == (first.session, ["servetune.session.regressed"])
+
+    again = project.write(variants=SLOW, explore={"retry": ["slow"]}).run()
+    assert (verdicts(again), again.since_last.shift.regressed) == ({"slow": "not_better"}, False)
+
+    other = project.write("--model other", SLOW, server={"model": "other"}, budget={"launches": 2}).run()
+    assert (other.launches, other.since_last) == (2, None)
+    assert len(events) == 1
+
+
+def test_a_replay_does_not_meet_what_another_session_has_settled_since(project):
+    project.workspace.ledger.begin("waiting")
+    report = project.write(variants=SLOW).run()
+    project.write(variants=SLOW, explore={"retry": ["*"]}).run("waiting")
+
+    assert verdicts(report) == {"slow": "not_better"}
+    replayed(project, report)
+
+
+def test_the_sweep_compares_both_stacks_and_the_kept_one_is_tried_first_next_time(project):
+    limits = {"latency_p90_ms": 300}
+    tables = {"sweep": {"concurrency": [4, 1]}, "limits": limits}
+    report = project.write("--token-ms 10", {"fast": "--speed 3"}, **tables).run()
+
+    before, after = report.sweep.baseline, report.sweep.final
+    assert (report.kept, before.highest_load, after.highest_load) == (["fast"], None, 4)
+    assert [rung.concurrency for rung in after.rungs] == [1, 4]
+    assert before.rungs[0].throughput < after.rungs[0].throughput < after.rungs[1].throughput
+    replayed(project, report)
+
+    later = project.write("--token-ms 10", SLOW, limits=limits, budget={"launches": 3}).run()
+
+    assert [launch.label for launch in project.launches()] == ["baseline", "fast", "slow"]
+    assert verdicts(later)["fast"] == "unconfirmed"
