@@ -3,8 +3,9 @@
 `sessions` and `report` are whole commands, with the interpreter's start and its imports. Times are CPU seconds, the
 least of three runs, so a busy machine moves them little. Bytecode is cached, as it is after an install.
 
-In one session, a planning step is the longest that the planner thinks between two launches, on a simulated bench,
-plus one reading of every launch. Over many, it is what a new session takes from the earlier ones and its first step.
+A planning step is the reading of every earlier ruling, plus the longest that a new session then thinks between two
+launches, on a simulated bench. The last line is apart: each step fits a model to the session's own launches, and that
+fit is timed on ever more of them until it passes the target.
 
 Usage: ledger.py [LAUNCHES], by default 10000.
 """
@@ -21,13 +22,17 @@ from pathlib import Path
 os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle threads spin, which counts as CPU time
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
-from servetune.ledger.entries import LAUNCH, RULING
-from servetune.planning import Conditions, Earlier, Memory
+from servetune.ledger.entries import RULING
+from servetune.planning import Conditions, Earlier, Memory, Order, Sample
+from servetune.planning.lab import Launch
+from servetune.planning.model import Model
 from servetune.workspace import Workspace
 from support.ledgers import Written
 from support.simulation import SimulatedBench, World, variant
 
 A_SESSION = 20
+TARGET_S = 2
+VARIANTS = [variant(f"v{n}") for n in range(A_SESSION)]
 CONDITIONS = Conditions(model="m", hardware="h", build="b", precision="p", workload="w")
 
 
@@ -65,24 +70,34 @@ class TimedBench(SimulatedBench):
         return samples
 
 
-def planning_s(workspace, a_session):
+def planning_s(workspace):
     started = time.process_time()
-    *earlier, latest = workspace.books()
-    latest.all(LAUNCH)
     remembered = [
         Earlier(session=book.session, conditions=CONDITIONS, rulings=tuple(book.all(RULING).values()))
-        for book in earlier
+        for book in workspace.books()
     ]
     reading_s = time.process_time() - started
-    bench = TimedBench(World({"v0": 30}), launches=a_session)
-    variants = [variant(f"v{n}") for n in range(a_session)]
+    bench = TimedBench(World({"v0": 30}), launches=2 * A_SESSION)
     tuner = bench.tuner()
     tuner.remember(Memory(CONDITIONS, remembered))
-    tuner.explore(variants)
+    tuner.explore(VARIANTS)
     return reading_s + bench.longest_s
 
 
+def fits(most):
+    chance, count, seconds = random.Random(0), 125, 0
+    while count <= most and seconds < TARGET_S:
+        stacks = [(VARIANTS[n % len(VARIANTS)],) for n in range(count)]
+        orders = [Order(stack=stack, seed=0, repeat=n, role="screen", group="") for n, stack in enumerate(stacks)]
+        launches = [Launch(order, Sample(launch="", score=chance.gauss(100, 2))) for order in orders]
+        started = time.process_time()
+        Model(launches, VARIANTS)
+        yield f"{count:,} launches {(seconds := time.process_time() - started):.2f}s"
+        count *= 2
+
+
 def main(most=10_000):
+    SimulatedBench(World(), launches=A_SESSION).tune(VARIANTS[:2])  # pays for the planner's imports
     print(f"{'':28}{most // 10:>8,}{most:>8,}  ratio (linear is 10)")
     with tempfile.TemporaryDirectory() as folder:
         for layout in ("one session", "many sessions"):
@@ -92,9 +107,10 @@ def main(most=10_000):
                 fill(workspace := Workspace(Path(folder, f"{layout} {launches}")), launches, a_session)
                 for name in ("sessions", "report"):
                     times[name].append(command_s(workspace, name, Path(folder, "bytecode")))
-                times["planning step"].append(planning_s(workspace, a_session))
+                times["planning step"].append(planning_s(workspace))
             for name, (small, large) in times.items():
                 print(f"{f'{name}, {layout}':28}{small:>7.2f}s{large:>7.2f}s  {large / small:.1f}", flush=True)
+    print("one fit to a session's own", ", ".join(fits(most)))
 
 
 if __name__ == "__main__":
