@@ -4,6 +4,7 @@ import io
 import json
 import re
 import subprocess
+from html import escape
 from html.parser import HTMLParser
 from pathlib import Path
 
@@ -250,6 +251,18 @@ def test_a_failed_baseline_shows_why_and_no_figure(workspace):
     assert "<pre>no such model</pre>" in html.partition("</header>")[0]
     assert "<figure>" not in html
     assert json.loads(read(folder, "report.json"))["gain_pct"] is None
+
+
+def test_a_session_that_launched_nothing_has_a_page(workspace):
+    assert "No result: the session was interrupted" in read(folder_of(Written(workspace)), "report.html")
+
+
+@pytest.mark.parametrize("line", ["- a", "+ a", "1. a", "2) a", "---", "> a", "# a", "-3.0% a"])
+def test_a_warning_opens_no_block_in_markdown(workspace, line):
+    written = Written(workspace)
+    written.book.defer(entries.CAVEAT, entries.Caveat(text=line))
+
+    assert f"<li>{escape(line)}</li>" in MarkdownIt().render(read(folder_of(written.end()), "report.md"))
 
 
 def test_a_plot_that_cannot_be_drawn_costs_only_itself(workspace, monkeypatch, caplog):

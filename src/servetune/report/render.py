@@ -21,7 +21,8 @@ def _markdown_text(value: object) -> str:
     if isinstance(value, Fenced):
         return value
     text = " ".join(printable("" if value is None else str(value)).split())
-    return re.sub(r"([\\`*_\[\]<>|&~#$!])", r"\\\1", text)
+    text = re.sub(r"([\\`*_\[\]<>|&~#$!])", r"\\\1", text)
+    return re.sub(r"^(\d+(?=[.)] )|(?=[-+] |-+$))", r"\1\\", text)  # or it would open a list, or draw a rule
 
 
 class Fenced(str):

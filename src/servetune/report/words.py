@@ -107,7 +107,7 @@ def doubts(story: Story) -> list[str]:
     report, found = story.report, []
     for row in story.kept:
         if row.changes_numerics:
-            found.append(f"{row.name} changes numerics. It passed the quality gate; check it on your own tasks too.")
+            found.append(f"{row.name} changes numerics, so check its answers on your own tasks too.")
         if row.took_effect and row.took_effect.answer is not Answer.YES:
             found.append(f"{row.name} measured faster, but was not seen to take effect ({row.took_effect.reason}).")
     if leads := [row for row in story.ranked if row.verdict is Verdict.UNCONFIRMED]:
