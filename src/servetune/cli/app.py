@@ -1,5 +1,7 @@
 """The commands and their flags."""
 
+import atexit
+import gc
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -73,9 +75,16 @@ def resume(
     sessions.resume(session, workspace, json)
 
 
+def _skip_collections() -> None:
+    """For a short command that reads thousands of records, where the search for cycles takes a quarter of the time."""
+    gc.disable()
+    atexit.register(gc.freeze)  # Python searches once more as it exits
+
+
 @app.command("sessions")
 def list_sessions(workspace: Folder = DEFAULT, json: Json = False) -> None:
     """List the workspace's sessions."""
+    _skip_collections()
     from servetune.cli import reports
 
     reports.sessions(workspace, json)
@@ -88,6 +97,7 @@ def report(
     json: Json = False,
 ) -> None:
     """Render a session's report again from the ledger."""
+    _skip_collections()
     from servetune.cli import reports
 
     reports.report(session, workspace, json)

@@ -1,6 +1,5 @@
 """The commands that read the ledger."""
 
-import gc
 from pathlib import Path
 
 from servetune.cli.output import say, say_json, say_table
@@ -56,7 +55,6 @@ def _listings(workspace: Workspace) -> list[Listing]:
 
 
 def report(session: str | None, folder: Path, json: bool) -> None:
-    gc.disable()  # The process is short, and a search of thousands of launches for cycles takes a fifth of it.
     workspace = Workspace(folder)
     show(write_report(workspace, workspace.find(session)).report, json)
 
