@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 class Record(BaseModel):
     """Frozen, typed data. A stored record may gain fields with defaults, and never loses or renames one."""
 
-    model_config = ConfigDict(frozen=True, use_attribute_docstrings=True, defer_build=True)
+    model_config = ConfigDict(frozen=True, defer_build=True)
 
 
 def digest(*parts: object) -> str:

@@ -37,7 +37,9 @@ def _strict(schema: dict[str, Any]) -> None:
 class Shape(Record):
     """The shape of a typed answer. Its schema requires every field, as constrained decoding wants."""
 
-    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, json_schema_extra=_strict)
+    model_config = ConfigDict(
+        extra="forbid", coerce_numbers_to_str=True, use_attribute_docstrings=True, json_schema_extra=_strict
+    )
 
 
 class Agent(Protocol):

@@ -17,6 +17,7 @@ class Section(Record):
     """A table of the spec. Its fields' docstrings are the descriptions in Prefect's run form and in the manual."""
 
     model_config = ConfigDict(
+        use_attribute_docstrings=True,
         extra="forbid",
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
