@@ -1,6 +1,7 @@
 """The CSV tables. An unknown figure is an empty cell, and no text is a formula."""
 
 import csv
+import functools
 import io
 from collections.abc import Iterable, Sequence
 from operator import attrgetter
@@ -71,6 +72,7 @@ def _table(headings: Iterable[str], rows: Iterable[Iterable[object]]) -> str:
     return text.getvalue()
 
 
+@functools.lru_cache(maxsize=256)  # most cells repeat
 def _text(cell: str) -> str:
     text = cell if cell.isprintable() else printable(cell)
     return f"'{text}" if text.lstrip().startswith(("=", "+", "-", "@")) else text
