@@ -161,11 +161,9 @@ def cells(method, kind, noise, launches, seeds):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--sessions", type=int, default=200, help="for each row")
-    parser.add_argument("--tpe-sessions", type=int, default=50, help="Optuna is the slow one")
-    parser.add_argument(
-        "--first-seed", type=int, default=1000, help="the planner's constants were set on seeds below 1000"
-    )
+    parser.add_argument("--sessions", type=int, default=100, help="for each row")
+    parser.add_argument("--tpe-sessions", type=int, default=40, help="Optuna is the slow one")
+    parser.add_argument("--first-seed", type=int, default=1000, help="the planner was tuned on lower ones")
     parser.add_argument("--launches", type=int, default=40)
     parser.add_argument("--noise", type=float, nargs="+", default=[2, 5], help="in percent")
     parser.add_argument("--worlds", nargs="+", choices=WORLDS + NULL_WORLDS, default=WORLDS + NULL_WORLDS)

@@ -89,7 +89,7 @@ class SimulatedBench:
         return [order for order in self.orders if name in {member.name for member in order.stack}]
 
     def identity(self, stack):
-        key = tuple(member.name for member in stack)
+        key = tuple((member.change.args, member.change.patch) for member in stack)
         if key not in self._identities:
             self._identities[key] = Config().stacked(stack, DIALECT).identity(DIALECT)
         return self._identities[key]

@@ -26,7 +26,6 @@ Pair = tuple[Launch, Launch]
 class Outcome:
     verdict: Verdict
     reason: str
-    gain_pct: float | None
     estimate: Estimate | None
     """None if it ended before its first look, and so took no chance of a false claim."""
     launches: tuple[str, ...]
@@ -125,15 +124,16 @@ class Comparison:
         text = f"{self.estimate} on {len(self.pairs)} fresh pairs"
         if stalled := self.run_again + sum(map(_stalled, self.pairs)):
             text += f" (a stall on one side of {stalled}, {self.run_again} run again)"
+        if any(new.sample.truncated and not old.sample.truncated for new, old in self.pairs):
+            text += " (a truncated round cannot beat a finished one)"
         return text
 
     def _the_bar(self) -> str:
         return f"the bar of {self.lab.budget.keep_pct:g}%"
 
     def _outcome(self, verdict: Verdict, reason: str, fault: Launch | None = None, lost: str | None = None) -> Outcome:
-        gain_pct = percent(statistics.fmean(map(_ratio, self.pairs))) if self.pairs else None
         launches = tuple(launch.sample.launch for launch in self.lab.launches[self._start :])
-        return Outcome(verdict, reason, gain_pct, self.estimate, launches, fault, lost)
+        return Outcome(verdict, reason, self.estimate, launches, fault, lost)
 
 
 def _ratio(pair: Pair) -> float:

@@ -72,8 +72,8 @@ class Contest:
         elif len(step) > 1 and outcome.fault:
             field.barred.append(step)
         else:
-            for ruling in findings.compared(search, step, outcome):
-                field.close(ruling)
+            for candidate in step:
+                field.close(findings.compared(search, step, candidate, outcome))
         if outcome.verdict is Verdict.KEPT:
             for member in (member for member in field.stack if member not in new):
                 field.overturn(member, Verdict.NOT_BETTER, f"kept until {findings.names(step)} did better in its place")

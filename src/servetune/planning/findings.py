@@ -62,25 +62,22 @@ def lopsided(search: Search, candidate: Candidate, figure: str) -> Ruling:
     )
 
 
-def compared(search: Search, step: Stack, outcome: Outcome) -> list[Ruling]:
-    """The rulings on a step's candidates. The pairs speak for them together; each one's part is the model's."""
-    rulings = []
-    for candidate in step:
-        others = names(tuple(member for member in step if member != candidate))
-        ruling = _ruling(search, candidate, outcome.verdict, f"together with {others}: {outcome.reason}")
-        if not others:
-            wrong = bool(outcome.fault and outcome.fault.sample.wrong_answers)
-            ruling = Ruling(
-                candidate=candidate,
-                verdict=outcome.verdict,
-                reason=outcome.reason,
-                gain_pct=outcome.gain_pct if outcome.estimate else ruling.gain_pct,
-                interval_pct=outcome.interval_pct,
-                launches=outcome.launches,
-                retires=wrong or outcome.verdict is Verdict.NOT_BETTER,
-            )
-        rulings.append(ruling)
-    return rulings
+def compared(search: Search, step: Stack, candidate: Candidate, outcome: Outcome) -> Ruling:
+    """The ruling on one candidate of a step. Pairs speak for a step as a whole, so each one's part is the model's."""
+    own = search.own_gain(candidate)
+    if others := names(tuple(member for member in step if member != candidate)):
+        part = f"; its own part is about {_figure(own)}" if own else ""
+        return _ruling(search, candidate, outcome.verdict, f"together with {others}, {outcome.reason}{part}")
+    gain = outcome.estimate or own
+    return Ruling(
+        candidate=candidate,
+        verdict=outcome.verdict,
+        reason=outcome.reason,
+        gain_pct=gain.gain_pct if gain else None,
+        interval_pct=outcome.interval_pct,
+        launches=outcome.launches,
+        retires=outcome.verdict is Verdict.NOT_BETTER or bool(outcome.fault and outcome.fault.sample.wrong_answers),
+    )
 
 
 def _ruling(search: Search, candidate: Candidate, verdict: Verdict, reason: str, retires: bool = False) -> Ruling:

@@ -19,9 +19,13 @@ Rows = NDArray[np.bool_]
 Floats = NDArray[np.float64]
 
 EFFECT = 0.03**2
-"""Prior variances. Their tails are heavy, so each gives way to one clear observation."""
-INTERACTION, TREND, DRIFT, PROMPTS, HOST = 0.02, 0.02**2, 0.01**2, 0.01**2, 0.01**2
-NOISE, NOISE_WEIGHT = 0.01**2, 0.5
+"""The prior variance of a candidate's effect. Its tails are heavy, so it gives way to one clear observation."""
+# For each other part: its prior variance, how many observations that is worth, and where the fit starts.
+INTERACTION = 0.02, 1, 0.2
+TREND = 0.02**2, 1, 0.2**2
+DRIFT = 0.01**2, 8, 0.01**2
+PROMPTS = HOST = 0.01**2, 1, 0.01**2
+NOISE = 0.01**2, 0.5, 0.02**2
 DRIFT_LAUNCHES = 25
 OUTLIER_FREEDOM = 4
 FIT_ROUNDS = 10
@@ -86,9 +90,10 @@ class Model:
     def _fit(self, surroundings: Floats) -> None:
         """MacKay's fixed point: a variance becomes what its part explains, over the freedom that the part uses."""
         x, count = self.seen.astype(float), len(self.seen)
-        priors = np.array([INTERACTION, TREND, DRIFT, PROMPTS, HOST])
-        self._variances, self._effects = priors, np.full(len(self._names), 4 * EFFECT)
-        noise, spread = 0.03**2, np.ones(count)
+        priors, weights, starts = np.array([INTERACTION, TREND, DRIFT, PROMPTS, HOST]).T
+        # Starting from large effects and little noise finds the fit in which a few big changes are real.
+        self._variances, self._effects = starts, np.full(len(self._names), EFFECT + np.max(self._scores**2, initial=0))
+        (noise_prior, noise_weight, noise), spread = NOISE, np.ones(count)
         for rounds_left in reversed(range(FIT_ROUNDS)):
             effects, *others = self._parts(self.seen, self.seen)
             parts = np.concatenate([others, surroundings[:, :-1, :-1]])
@@ -104,8 +109,8 @@ class Model:
             typical = max(EFFECT, noise)
             self._effects = (typical + (effect * (pull @ x)) ** 2) / (1 + effect * ((precision @ x) * x).sum(axis=0))
             explained, used = variance**2 * (parts @ pull @ pull), variance * (parts * precision).sum(axis=(1, 2))
-            self._variances = (priors + explained) / (1 + used)
-            noise = (NOISE_WEIGHT * NOISE + float((residuals**2 / spread).sum())) / (NOISE_WEIGHT + self.freedom)
+            self._variances = (weights * priors + explained) / (weights + used)
+            noise = (noise_weight * noise_prior + float((residuals**2 / spread).sum())) / (noise_weight + self.freedom)
             spread = np.maximum(1, (OUTLIER_FREEDOM + residuals**2 / noise) / (OUTLIER_FREEDOM + unused + 1))
 
 

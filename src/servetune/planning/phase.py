@@ -81,7 +81,7 @@ class Phase:
     def _race(self, leave: int) -> None:
         """Launches what waits, then whatever best settles the choice, for as long as pairs can still be paid for."""
         contest, field = self.contest, self.contest.field
-        most_for_pairs = max(ONE_COMPARISON, (self.spare - leave) // 2)
+        most_for_pairs = max(ONE_COMPARISON, (self.spare - leave) * 3 // 5)
         raced = 0
         while not contest.target_in_sight:
             self._listen()
@@ -124,7 +124,7 @@ class Phase:
         return self.contest.lab.left - self.held - (self._final_price(step) if self.contest.confirmations else 0)
 
     def _final_price(self, step: Stack) -> int:
-        return 2 * min(FINAL_PAIRS, self.contest.search.pairs_needed(self.contest.field.stacked(step), ()) + 1)
+        return 2 * min(FINAL_PAIRS, self.contest.search.pairs_needed(self.contest.field.stacked(step), ()))
 
     @property
     def _target_met(self) -> str:

@@ -12,20 +12,22 @@ from servetune.planning.field import Field
 from servetune.planning.lab import Figure, Lab
 from servetune.planning.model import Floats, Model, Rows
 from servetune.variants import Candidate, Stack
-from servetune.verdicts.estimates import Estimate, log_ratio, pairs_needed
+from servetune.verdicts.estimates import FEWEST_PAIRS, Estimate, log_ratio, pairs_needed
 
 Columns = NDArray[np.intp]
 
-SURE = 2.3
+SURE = 3.0
 """Standard errors beyond which a choice is settled, and its candidate no longer varied."""
 LEAD = 1.0
 """Standard errors by which one candidate must lead to be worth pairs."""
-EARNED, EARNED_IN_A_CROWD = 2.0, 1.2
-"""The same for each candidate of a joint step. In a crowd, one that is left out gets no pairs of its own later."""
-PRICE = 0.01
+EARNED = 2.0
+"""The same for each candidate of a joint step."""
+IN_A_CROWD = 0.4
+"""Among many levers none can be that sure, and one left out gets no pairs later: this share of the noise is enough."""
+PRICE = 0.005
 """A launch must promise this much gain, as a share of the noise."""
-AHEAD = 30
-"""A launch is chosen as one of so many, which favours balanced designs over answering one question at a time."""
+AHEAD = 0.1**2
+"""Launches are chosen as if this much noisier, which favours a balanced design over one question at a time."""
 SUSPECT = 0.6
 """The chance of being a culprit at which a candidate is tried alone."""
 
@@ -46,16 +48,18 @@ class Search:
     @cached_property
     def step(self) -> Stack:
         """The candidates worth confirming together, if any. None rides along on the others' gain."""
-        row, earned = self._best, EARNED_IN_A_CROWD if self.field.crowded else EARNED
+        row = self._best
         while len(members := np.flatnonzero(row & self._open)):
             without = self._flips(row, members)
-            losses, errors = self._contrasts(without, row)
-            own = [self.own_gain(self.field.candidates[column]) for column in members]
-            evidence = np.maximum(-losses / errors, [gain.mean / gain.error if gain else 0 for gain in own])
-            evidence[-losses < self.bar] = 0
-            if evidence.min() >= (earned if len(members) > 1 else LEAD):
+            changes, errors = self._contrasts(without, row)
+            if len(members) == 1:
+                needed = LEAD * errors
+            else:
+                needed = np.minimum(EARNED * errors, IN_A_CROWD * self.model.noise if self.field.crowded else np.inf)
+            shortfall = np.maximum(needed, self.bar) + changes
+            if shortfall.max() <= 0:
                 break
-            row = without[_first_best(-evidence)]
+            row = without[_first_best(shortfall)]
         return self._additions(row)
 
     def own_gain(self, candidate: Candidate) -> Estimate | None:
@@ -70,9 +74,9 @@ class Search:
         return self.model.gain(self.model.rows([new]), self.model.rows([old]))
 
     def pairs_needed(self, new: Stack, old: Stack) -> int:
-        """On a cautious reading, since what looks best has often been lucky."""
-        gain = self.gain(new, old)
-        return pairs_needed(gain.mean - gain.error, self.model.noise)
+        """On a cautious reading, since what looks best has often been lucky, and the noise is only an estimate."""
+        gain, noise = self.gain(new, old), self.model.noise * (1 + 1 / math.sqrt(max(self.model.freedom, 1)))
+        return max(FEWEST_PAIRS + 1, pairs_needed(gain.mean - gain.error, noise))
 
     def cost(self, step: Stack, figure: Figure) -> tuple[Estimate, Candidate]:
         """What a step does to another figure than the score, and which of its candidates costs the most."""
@@ -85,24 +89,32 @@ class Search:
         return bool(self._safety(self.model.rows([stack]))[0] > 0.5)
 
     def next_stacks(self, count: int) -> list[Stack]:
-        """Up to so many launches: suspects alone, or else those that best settle the choice and are worth their price."""
+        """Up to so many launches: suspects alone, or else those that best settle the choice and are worth their price.
+
+        A joint step is launched once before its pairs, however sure the model is, since its members may clash.
+        """
         suspects = [self.field.stacked([suspect]) for suspect in self._additions(self.faults.alone > SUSPECT)]
         if suspects or count < 1:
             return suspects[: max(0, count)]
         choices, weights, doubtful = self._doubts()
         chosen = np.empty((0, len(self._kept)), dtype=bool)
 
-        def worth(rows: Rows, ahead: int = AHEAD) -> Floats:
+        def worth(rows: Rows, ahead: float = AHEAD) -> Floats:
             return np.asarray(weights @ self._variance_saved(choices, chosen, rows, ahead) * self._safety(rows))
 
         while len(doubtful) and len(chosen) < count:
             varied = self._climb(self._best, doubtful[self._levers[doubtful]], worth)
             without = self._flips(self._best, doubtful[self._best[doubtful]])
             pool = np.vstack([varied, self._best, without, self._flips(self._kept, doubtful), self._kept])
-            if worth(pool, ahead=1).max() < PRICE * self.model.noise:
+            if worth(pool, ahead=0).max() < PRICE * self.model.noise:
                 break
             chosen = np.vstack([chosen, pool[_first_best(worth(pool))]])
+        if not len(chosen) and len(self.step) > 1 and not self._launched(self.field.stacked(self.step)):
+            return [self.field.stacked(self.step)]
         return [self.field.stacked(self._additions(row)) for row in chosen]
+
+    def _launched(self, stack: Stack) -> bool:
+        return any(launch.order.stack == stack for launch in self.lab.launches)
 
     def _doubts(self) -> tuple[Rows, Floats, Columns]:
         """The best stack with each open candidate switched, how fast the expected loss of not taking that choice falls
@@ -160,7 +172,7 @@ class Search:
         variances = np.diag(covariance)[:-1] - 2 * covariance[-1, :-1] + covariance[-1, -1]
         return mean[:-1] - mean[-1], np.sqrt(np.maximum(variances, 1e-12))
 
-    def _variance_saved(self, choices: Rows, pending: Rows, rows: Rows, ahead: int) -> Floats:
+    def _variance_saved(self, choices: Rows, pending: Rows, rows: Rows, ahead: float) -> Floats:
         """What a launch of each row, after those pending, takes off the variance of each choice against the best."""
         noise = self.model.noise**2
         covariance = self.model.covariance(np.vstack([pending, self._best, choices, rows]))
@@ -168,7 +180,7 @@ class Search:
             first = covariance[0, 1:]
             covariance = covariance[1:, 1:] - np.outer(first, first) / (covariance[0, 0] + noise)
         shared = covariance[1 : -len(rows), -len(rows) :] - covariance[0, -len(rows) :]
-        return np.asarray(shared**2 / (np.diag(covariance)[-len(rows) :] + ahead * noise))
+        return np.asarray(shared**2 / (np.diag(covariance)[-len(rows) :] + noise + ahead))
 
     def _additions(self, row: Rows) -> Stack:
         return tuple(self.field.candidates[column] for column in np.flatnonzero(row & self._open))
