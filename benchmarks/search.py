@@ -94,7 +94,8 @@ def one_run_each(world, axes, launches, seed):
     """Each value once, on top of what is kept so far; kept at +1%."""
     rig, kept = Rig(world, seed), set()
     best = rig.launch(kept)
-    for axis, candidate in [(axis, candidate) for axis in axes for candidate in axis][: launches - 1]:
+    trials = [(axis, candidate) for axis in axes for candidate in axis]
+    for axis, candidate in trials[: launches - 1]:
         names = kept - {rival.name for rival in axis} | {candidate.name}
         if (score := rig.launch(names)) >= KEEP * best:
             best, kept = score, names

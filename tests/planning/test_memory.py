@@ -18,8 +18,9 @@ def earlier():
 
 def again(earlier, candidates=None, keep_pct=8, retry=(), **changed):
     bench = SimulatedBench(WORLD, keep_pct=keep_pct)
-    memory = Memory(HERE.model_copy(update=changed), [earlier], retry)
-    bench.tune([variant(name) for name in NAMES] if candidates is None else candidates, memory=memory)
+    tuner = bench.tuner()
+    tuner.remember(Memory(HERE.model_copy(update=changed), [earlier], retry))
+    tuner.explore([variant(name) for name in NAMES] if candidates is None else candidates)
     return bench, {name for name, verdict in bench.verdicts().items() if verdict == "skipped"}
 
 

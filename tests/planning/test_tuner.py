@@ -64,7 +64,7 @@ def test_a_failed_final_comparison_takes_its_keeps_back():
     bench = SimulatedBench(world)
     tuner = bench.tuner()
     tuner.explore([variant("fast")])
-    tuner.try_each([patch("fix")])
+    tuner.try_one(patch("fix"))
     world.gains.clear()
     headline = tuner.conclude()
     assert (headline.gain_pct, headline.stack, len(headline.overturned)) == (0, (), 2)

@@ -3,7 +3,7 @@
 import math
 import statistics
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from servetune.planning.bench import Role
 from servetune.planning.lab import Figure, Lab, Launch
@@ -69,12 +69,17 @@ class Comparison:
             alpha = (ALPHA if last else alpha_spent(look, self.planned)) - spent
             spent += alpha
             self.estimate = estimate = Estimate.of([_ratio(pair) for pair in self.pairs], alpha)
-            if estimate.low > 0 and estimate.mean >= self._bar:
+            # An early look ends it only with an interval that is narrow enough to be worth reporting.
+            if estimate.low > (0 if last else estimate.mean / 2) and estimate.mean >= self._bar:
                 return self._win(estimate)
             if estimate.high < self._bar:
                 return self._outcome(Verdict.NOT_BETTER, f"{self._figure()}, short of {self._the_bar()}")
             if last or self._hopeless(estimate):
                 break
+        if not last:
+            # Nothing is claimed, so the plain interval will do; an early look's is too wide to tell anyone anything.
+            self.estimate = replace(estimate, alpha=ALPHA)
+            return self._outcome(Verdict.INCONCLUSIVE, f"{self._figure()}: more pairs were unlikely to confirm a gain")
         return self._outcome(Verdict.INCONCLUSIVE, f"{self._figure()}: too noisy to tell from {self._the_bar()}")
 
     def _affordable(self) -> int:

@@ -44,7 +44,7 @@ def screened(search: Search, candidate: Candidate, unpaid: str) -> Ruling:
         return _ruling(search, candidate, Verdict.NOT_BETTER, f"{figure}, short of {bar}")
     if added.mean >= max(search.bar, EARNED * added.error):
         return _ruling(search, candidate, Verdict.UNCONFIRMED, f"{figure}; {unpaid}")
-    return _ruling(search, candidate, Verdict.INCONCLUSIVE, f"{figure}: too noisy to tell from {bar}")
+    return _ruling(search, candidate, Verdict.INCONCLUSIVE, f"{figure}: that does not tell it from {bar}")
 
 
 def faulted(search: Search, candidate: Candidate, launch: Launch) -> Ruling:

@@ -58,7 +58,7 @@ class Model:
         return np.array(table, dtype=bool).reshape(len(stacks), len(self._names))
 
     def mean(self, rows: Rows) -> Floats:
-        return self._with_launches(rows) @ self._precision @ self._scores
+        return np.asarray(self._with_launches(rows) @ self._precision @ self._scores)
 
     def covariance(self, rows: Rows) -> Floats:
         known = self._with_launches(rows)

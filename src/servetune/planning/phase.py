@@ -91,7 +91,8 @@ class Phase:
             else:
                 pairs = search.pairs_needed(field.stacked(search.step), field.stack) if search.step else FEWEST_PAIRS
                 free = self._for_pairs(search.step) - leave - min(most_for_pairs, 2 * pairs)
-                stacks = search.next_stacks(min(hosts, free, 2 * len(field.open) + 2 - raced))
+                most_raced = len(field.open) * (2 if field.crowded else 1) + 2
+                stacks = search.next_stacks(min(hosts, free, most_raced - raced))
                 raced += len(stacks)
             if not stacks:
                 return

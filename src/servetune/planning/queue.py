@@ -1,6 +1,6 @@
 """Candidates that wait for their first launch. Work is admitted only if it can be paid for, so none is cancelled."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Protocol
 
 from servetune.planning.field import Field
@@ -24,7 +24,7 @@ class Proposal(Record):
 
 class Admission(Record):
     admitted: tuple[str, ...] = ()
-    narrowed: dict[str, str] = {}
+    narrowed: Mapping[str, str] = {}
     """The candidates left out as duplicates or as settled, each with the reason."""
     refusal: str | None = None
 

@@ -24,8 +24,8 @@ EARNED = 2.0
 """The same for each candidate of a joint step."""
 IN_A_CROWD = 0.4
 """Among many levers none can be that sure, and one left out gets no pairs later: this share of the noise is enough."""
-PRICE = 0.005
-"""A launch must promise this much gain, as a share of the noise."""
+PRICE, PRICE_IN_A_CROWD = 0.0005, 0.0001
+"""The gain that a launch must promise. In a crowd, launches also pay by finding what no single one foresees."""
 AHEAD = 0.1**2
 """Launches are chosen as if this much noisier, which favours a balanced design over one question at a time."""
 SUSPECT = 0.6
@@ -106,7 +106,7 @@ class Search:
             varied = self._climb(self._best, doubtful[self._levers[doubtful]], worth)
             without = self._flips(self._best, doubtful[self._best[doubtful]])
             pool = np.vstack([varied, self._best, without, self._flips(self._kept, doubtful), self._kept])
-            if worth(pool, ahead=0).max() < PRICE * self.model.noise:
+            if worth(pool, ahead=0).max() < (PRICE_IN_A_CROWD if self.field.crowded else PRICE):
                 break
             chosen = np.vstack([chosen, pool[_first_best(worth(pool))]])
         if not len(chosen) and len(self.step) > 1 and not self._launched(self.field.stacked(self.step)):
