@@ -9,6 +9,7 @@ from servetune.report import render, tables
 from servetune.report.picture import picture
 from servetune.report.script import launch_script
 from servetune.report.summary import Story, story_of
+from servetune.templating import Fenced
 from servetune.workspace import Workspace
 
 
@@ -34,9 +35,9 @@ def pages(story: Story) -> dict[str, tuple[str, str]]:
     """Markdown for Prefect's artifacts: each page's description and text, by key."""
     found = {"report": ("The report", render.markdown(story, picture(story)))}
     if story.deployment:
-        found["command"] = ("What to deploy", render.Fenced(launch_script(story.deployment), "sh"))
+        found["command"] = ("What to deploy", Fenced(launch_script(story.deployment), "sh"))
     if story.script_diff:
-        found["script-diff"] = ("How the launch script's copy was patched", render.Fenced(story.script_diff, "diff"))
+        found["script-diff"] = ("How the launch script's copy was patched", Fenced(story.script_diff, "diff"))
     if story.evidence:
         found["evidence"] = ("Why the server is slow", render_markdown(story.evidence))
     return found

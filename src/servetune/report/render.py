@@ -8,6 +8,7 @@ from markupsafe import Markup
 from servetune.report import words
 from servetune.report.page import Page
 from servetune.report.summary import Story
+from servetune.templating import Fenced, templates
 from servetune.text import printable
 
 MARKDOWN_ROWS = 50
@@ -25,24 +26,9 @@ def _markdown_text(value: object) -> str:
     return re.sub(r"^(\d+(?=[.)] )|(?=[-+] |-+$))", r"\1\\", text)  # or it would open a list, or draw a rule
 
 
-class Fenced(str):
-    """A code block, which its own text cannot close."""
-
-    def __new__(cls, text: str, language: str = "") -> "Fenced":
-        fence = "`" * max(3, 1 + max(map(len, re.findall(r"`+", text)), default=0))
-        return super().__new__(cls, f"{fence}{language}\n{printable(text).strip()}\n{fence}")
-
-
 def _template(name: str, **options: object) -> jinja2.Template:
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader(__package__),
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        keep_trailing_newline=True,
-        **options,  # type: ignore[arg-type]
-    )
-    environment.filters.update(fenced=Fenced, percent=words.percent, interval=words.interval, number=words.number)
+    environment = templates("servetune.report", **options)
+    environment.filters.update(percent=words.percent, interval=words.interval, number=words.number)
     return environment.get_template(name, globals={"words": words})
 
 
