@@ -109,7 +109,8 @@ def hand_back(top: str, workspace: str) -> None:
 
     owner = Path(workspace).stat()
     below = (Path(folder, name) for folder, folders, files in os.walk(top) for name in folders + files)
-    for path in (Path(top), *below) if owner.st_uid else ():
+    above = [folder for folder in Path(top).parents if Path(workspace) in folder.parents]
+    for path in (*above, Path(top), *below) if owner.st_uid else ():
         with contextlib.suppress(OSError):
             about = path.lstat()
             if about.st_uid == 0 and (about.st_nlink == 1 or path.is_dir()):  # A hard link is also someone else's file.
