@@ -48,6 +48,10 @@ class Host(Protocol):
     """Names the machine and its devices. Two hosts with one name are one lane."""
     python: str
     """An interpreter that runs there, of version 3.8 or later. It need not be the server's."""
+    machine_name: str
+    """Names the machine alone. Hosts that share it share their files."""
+    remote: bool
+    """Whether it is another machine, so that `reach` is a tunnel."""
 
     def start(self, command: Command, log: Path) -> Process:
         """Starts a command, whose output is appended to `log` on this machine as it comes."""

@@ -77,6 +77,7 @@ class DockerHost(WardedHost):
     ) -> None:
         super().__init__(machine.name, env, ())
         self.machine, self.patience_s, self.python = machine, machine.patience_s, spec.python or self.python
+        self.machine_name, self.remote = machine.machine_name, machine.remote
         self._spec, self._workspace, self._pace = spec, workspace.absolute(), pace
         self._shared = [path.absolute() for path in shared if not path.absolute().is_relative_to(self._workspace)]
         self._running: tuple[docker.APIClient, str, Warden] | None = None

@@ -53,6 +53,7 @@ class ChannelPipes:
 
 
 class SshHost(WardedHost):
+    remote = True
     patience_s: float | None = 60
 
     def __init__(self, spec: HostSpec, workspace: Path, env: Mapping[str, str], pace: Pace) -> None:

@@ -27,6 +27,7 @@ class WardedHost(ABC):
     """A `Host` on which every job runs under a warden."""
 
     python = "python3"
+    remote = False
     grace_s = 10.0
     """Between SIGTERM and SIGKILL."""
     patience_s: float | None = None
@@ -34,6 +35,7 @@ class WardedHost(ABC):
 
     def __init__(self, machine: str, env: Mapping[str, str], devices: Sequence[str]) -> None:
         self.name = f"{machine}:{','.join(sorted(devices))}" if devices else machine
+        self.machine_name = machine
         self.machine = self
         """Where lanes are held: for a container, the host beneath it."""
         self.devices = tuple(devices)

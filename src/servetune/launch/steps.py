@@ -9,7 +9,7 @@ from servetune.engines.scripts import client_command, read_result
 from servetune.errors import BadInput, LoadError
 from servetune.launch.rig import Rig
 from servetune.launch.server import Server
-from servetune.load import Metrics, Round, run_round
+from servetune.load import Beside, Metrics, Round, run_round
 from servetune.spec.workload import Workload
 from servetune.variants import Config
 
@@ -39,7 +39,8 @@ def play(rig: Rig, server: Server, workload: Workload, seed: int, jit: JitHome) 
     if workload.client == "script":
         played = _script_round(rig, server, workload)
     else:
-        played = run_round(endpoint, workload, seed, abort=server.check, env=server.session.here.env)
+        beside = Beside(server.host, server.port, server.log.parent) if server.host.remote else None
+        played = run_round(endpoint, workload, seed, abort=server.check, env=server.session.here.env, beside=beside)
     if played.metrics.errors and not played.truncated:
         server.check_after_errors()
     window_log = server.log_text()[logged:]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping
 
 from servetune.errors import BadInput
 from servetune.load import aiperf, chats, prompts, traces
-from servetune.load.endpoint import Endpoint
+from servetune.load.endpoint import Beside, Endpoint
 from servetune.load.jsonl import entries
 from servetune.load.metrics import Round
 from servetune.load.script import Conversation
@@ -54,14 +54,19 @@ def run_round(
     *,
     abort: Callable[[], bool] = lambda: False,
     env: Mapping[str, str] | None = None,
+    beside: Beside | None = None,
 ) -> Round:
     """Plays the workload once.
 
     `abort` is asked five times a second on the caller's thread, and may block or raise. `env` is for a client that
-    is another process.
+    is another process. With `beside`, the built-in client runs on the server's machine.
     """
     if workload.client == "aiperf":
         return aiperf.play(endpoint, script(workload, seed), workload, abort, env or {})
+    if beside:
+        from servetune.load import recorded
+
+        return recorded.play(endpoint, beside, script(workload, seed), workload, abort)
     return _play(endpoint, script(workload, seed), workload, abort)
 
 

@@ -1,14 +1,23 @@
 """One streamed chat completion. HTTP 200 is no success until the stream has ended well."""
 
+import contextlib
+import io
 import time
+from collections.abc import Callable, Iterable, Iterator
+from http.client import HTTPException, HTTPResponse
+from socket import socket
+from typing import Any, NamedTuple, cast
 
 import aiohttp
 import msgspec
 
 from servetune.load.endpoint import Endpoint
-from servetune.load.metrics import Request
+from servetune.load.metrics import Request, Round, summarise
+from servetune.load.player import Span
 from servetune.load.script import Turn, encode
 from servetune.text import MEGABYTE, printable
+
+PATH = "/v1/chat/completions"
 
 
 class _Delta(msgspec.Struct, gc=False):
@@ -47,12 +56,60 @@ class _Failed(Exception):
     """The server refused a request, or broke off its reply."""
 
 
+class _Cut(Exception):
+    """The round ended before this reply did."""
+
+
+def _refusal(status: int, said: bytes) -> _Failed:
+    return _Failed(f"HTTP {status}: {said.decode(errors='replace')}")
+
+
+class Recording(NamedTuple):
+    """A request as the recorder saw it."""
+
+    at: int
+    conversation: str
+    number: int
+    start: float
+    end: float | None
+    error: str | None
+    pieces: list[tuple[float, str]]
+    """When each came, and its bytes as Latin-1."""
+
+
+class _Tape(io.RawIOBase):
+    """A recorded connection, in place of a socket. `now` is when the last piece that was read had come."""
+
+    def __init__(self, recording: Recording) -> None:
+        self.now, self._recording, self._pieces, self._rest = recording.start, recording, iter(recording.pieces), b""
+
+    def makefile(self, _: str) -> io.BufferedReader:
+        return io.BufferedReader(self)
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not self._rest:
+            now, text = next(self._pieces, (self._recording.end, ""))
+            if now is None:
+                raise _Cut
+            self.now, self._rest = now, text.encode("latin-1")
+            if self._recording.error:
+                raise ConnectionError(self._recording.error)
+        piece, self._rest = self._rest[: len(buffer)], self._rest[len(buffer) :]
+        buffer[: len(piece)] = piece
+        return len(piece)
+
+
 class Stream:
     """A request in flight. Its record can be taken at any moment, so a cancelled one keeps what it got."""
 
     def __init__(self, turn: Turn, conversation: str, number: int) -> None:
         self._turn, self._conversation, self._number = turn, conversation, number
-        self._start = time.perf_counter()
+        self._now: Callable[[], float] = time.perf_counter
+        self._start = self._now()
+        self._rest = b""
         self._first: float | None = None
         self._end: float | None = None
         self._chunks = 0
@@ -61,20 +118,25 @@ class Stream:
         self._error: str | None = None
 
     async def send(self, session: aiohttp.ClientSession, endpoint: Endpoint) -> None:
-        headers = {"Content-Type": "application/json"}
-        if endpoint.api_key:
-            headers["Authorization"] = f"Bearer {endpoint.api_key}"
-        url, body = f"{endpoint.url.rstrip('/')}/v1/chat/completions", encode(self._turn.body(endpoint.model))
-        self._start = time.perf_counter()
-        try:
-            async with session.post(url, data=body, headers=headers, allow_redirects=False) as response:
-                await self._read(response)
-        except (_Failed, aiohttp.ClientError, OSError, msgspec.DecodeError, UnicodeError) as error:
-            # Not the repr, which holds the request's headers.
-            said = str(error) if isinstance(error, _Failed) else f"{type(error).__name__}: {error}"
-            said = said.replace(endpoint.api_key, "***") if endpoint.api_key else said
-            self._error = " ".join(printable(said).split())[:300]
-        self._end = time.perf_counter()
+        url, body = endpoint.url.rstrip("/") + PATH, encode(self._turn.body(endpoint.model))
+        self._start = self._now()
+        with self._ending(endpoint):
+            async with session.post(url, data=body, headers=endpoint.headers, allow_redirects=False) as response:
+                if response.status != 200:
+                    raise _refusal(response.status, await response.content.read(2000))
+                while not self._take(await response.content.readany()):
+                    pass
+
+    def replay(self, recording: Recording, endpoint: Endpoint) -> None:
+        """Reads a reply that was recorded elsewhere, as if each piece came at the time that it did."""
+        tape = _Tape(recording)
+        self._start, self._now = recording.start, lambda: tape.now
+        with contextlib.suppress(_Cut), self._ending(endpoint), HTTPResponse(cast(socket, tape)) as response:
+            response.begin()
+            if response.status != 200:
+                raise _refusal(response.status, response.read1(2000))
+            while not self._take(response.read1()):
+                pass
 
     def record(self, origin: float, now: float) -> Request:
         usage = self._usage
@@ -94,20 +156,30 @@ class Stream:
             turn=self._number,
         )
 
-    async def _read(self, response: aiohttp.ClientResponse) -> None:
-        if response.status != 200:
-            said = await response.content.read(2000)
-            raise _Failed(f"HTTP {response.status}: {said.decode(errors='replace')}")
-        rest = b""
-        while data := await response.content.readany():
-            *lines, rest = (rest + data).split(b"\n")
-            for line in lines:
-                if line and self._line(line):
-                    return
-            if len(rest) > MEGABYTE:
-                raise _Failed("a line of the stream is over 1 MB")
-        if not self._line(rest) and not self._finished:
-            raise _Failed(f"the stream ended before its reply did, after {self._chunks} chunks")
+    @contextlib.contextmanager
+    def _ending(self, endpoint: Endpoint) -> Iterator[None]:
+        try:
+            yield
+        except (_Failed, aiohttp.ClientError, HTTPException, OSError, msgspec.DecodeError, UnicodeError) as error:
+            # Not the repr, which holds the request's headers.
+            said = str(error) if isinstance(error, _Failed) else f"{type(error).__name__}: {error}"
+            said = said.replace(endpoint.api_key, "***") if endpoint.api_key else said
+            self._error = " ".join(printable(said).split())[:300]
+        self._end = self._now()
+
+    def _take(self, data: bytes) -> bool:
+        """Takes in more of the body, or nothing at its end, and says whether the reply is over."""
+        if not data:
+            if not self._line(self._rest) and not self._finished:
+                raise _Failed(f"the stream ended before its reply did, after {self._chunks} chunks")
+            return True
+        *lines, self._rest = (self._rest + data).split(b"\n")
+        for line in lines:
+            if line and self._line(line):
+                return True
+        if len(self._rest) > MEGABYTE:
+            raise _Failed("a line of the stream is over 1 MB")
+        return False
 
     def _line(self, line: bytes) -> bool:
         """Takes in one line of server-sent events, and says whether it is the last."""
@@ -127,8 +199,19 @@ class Stream:
             delta = choice.delta
             if delta and (delta.content or delta.reasoning or delta.reasoning_content or delta.tool_calls):
                 self._chunks += 1
-                self._first = self._first or time.perf_counter()
+                self._first = self._first or self._now()
             if choice.finish_reason in ("abort", "error"):
                 raise _Failed(f"the server ended the reply with {choice.finish_reason!r}")
             self._finished = self._finished or bool(choice.finish_reason)
         return False
+
+
+def as_round(streams: Iterable[Stream], span: Span) -> Round:
+    requests = sorted((stream.record(span.start, span.end) for stream in streams), key=lambda request: request.start_s)
+    return Round(
+        requests=tuple(requests),
+        metrics=summarise(requests),
+        truncated=span.truncated,
+        aborted=span.aborted,
+        client_bound=span.client_bound,
+    )
