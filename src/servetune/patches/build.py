@@ -78,7 +78,7 @@ def survey(tree: Tree, host: Host) -> dict[str, FileStatus]:
 
 
 def _record(tree: Tree, host: Host) -> Path:
-    return tree.folder.with_suffix(f".{digest(type(host).__name__, host.name, host.path(tree.folder))}.json")
+    return tree.folder.with_suffix(f".{digest(type(host).__name__, host.machine_name, host.path(tree.folder))}.json")
 
 
 def _run(tree: Tree, host: Host, argv: Sequence[str], env: Mapping[str, str], timeout_s: float, log: Path) -> None:
