@@ -54,8 +54,8 @@ class Session:
     @contextmanager
     def holding_hosts(self, specs: Sequence[HostSpec]) -> Iterator[None]:
         """Holds every host's lane, and stops all that runs on them at the end. Time spent waiting is not charged."""
-        model = Path(self.spec.server.model)
-        shared = [self.home, *([model] if model.is_absolute() and model.exists() else [])]
+        named = map(Path, (self.spec.server.model, self.spec.install.wheels))
+        shared = [self.home, *(path for path in named if path.is_absolute() and path.exists())]
         with ExitStack() as stack:
             for spec in specs or [HostSpec()]:
                 host = open_host(spec, workspace=self.workspace.folder, env=self.here.env, shared=shared)
