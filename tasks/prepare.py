@@ -11,9 +11,9 @@ from prefect.cache_policies import NO_CACHE
 from servetune.doctor import TorchState, diagnose, install
 from servetune.engines.scripts import PreparedScript, prepare_script
 from servetune.errors import SessionFailed
-from servetune.hosts import hardware
+from servetune.hosts import LocalHost, hardware
 from servetune.launch.rig import interpreter
-from servetune.launch.stage import Stage
+from servetune.launch.stage import Stage, bring_package
 from servetune.ledger.entries import SCRIPT
 from servetune.patches import Grounding, Patch, Sources
 from servetune.session import Session
@@ -76,7 +76,8 @@ def snapshot_sources(session: Session, python: str, measured: bool) -> Sources:
     """A session that has measured keeps its snapshot. Any other takes the sources as they are now."""
     names = [session.secrets.unseal(source) for source in session.spec.server.source]
     folder = session.folder / "source"
-    snapshot = partial(Sources, names, folder, python=python, leave_out=[session.workspace.folder])
+    finder = python if isinstance(session.hosts[0], LocalHost) else partial(bring_package, session, python)
+    snapshot = partial(Sources, names, folder, python=finder, leave_out=[session.workspace.folder])
     resumed, sources = folder.exists(), snapshot()
     if resumed and sources.changed():
         if not measured:

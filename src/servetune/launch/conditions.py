@@ -16,10 +16,11 @@ _CONTENTS = TypeAdapter(dict[str, str])
 def conditions_for(session: Session, rig: Rig, *, measured: bool) -> Conditions:
     """The session's conditions. They must be alike on all its hosts, and once it has measured, stay as they were."""
     now, *others = (observe(rig, host) for host in session.hosts)
-    for host, other in zip(session.hosts[1:], others, strict=True):
-        if changed := _changed(now, other):
-            raise SessionFailed(f"{session.hosts[0].name} and {host.name} differ in the {changed}; use like hosts")
     recorded = session.book.get(CONDITIONS) if measured else None
+    for host, other in zip(session.hosts[1:], others, strict=True):
+        # Once launches have run, each machine has outputs of its own.
+        if changed := _changed(now, other.model_copy(update={"files": now.files}) if recorded else other):
+            raise SessionFailed(f"{session.hosts[0].name} and {host.name} differ in the {changed}; use like hosts")
     if recorded is None:
         session.book.add(CONDITIONS, now)
         return now

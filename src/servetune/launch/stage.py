@@ -1,11 +1,42 @@
 """Gets a host ready for a configuration: its source patched and built, and its JIT caches homed."""
 
+from pathlib import Path
+
 from servetune.engines import JitHome, home_jit_caches
-from servetune.hosts import Host
+from servetune.errors import BadInput
+from servetune.hosts import Command, Host
 from servetune.launch.rig import Rig
 from servetune.patches import Tree, build
 from servetune.session import Session
+from servetune.text import printable
 from servetune.variants import Config
+
+COPY_TIMEOUT_S = 1800
+# A wheel's compiled files find the libraries that it bundles in a folder beside the package.
+_COPY_PACKAGE = """
+import importlib.util, pathlib, shutil, sys
+sys.path[:] = [folder for folder in sys.path if folder]
+spec = importlib.util.find_spec(sys.argv[1]) or sys.exit("it is not installed there")
+path, folder = pathlib.Path(list(spec.submodule_search_locations or [spec.origin])[-1]), pathlib.Path(sys.argv[2])
+shutil.rmtree(folder, ignore_errors=True)
+folder.mkdir(parents=True)
+for top in [path, *path.parent.glob(path.stem + "*.libs")]:
+    (shutil.copytree if top.is_dir() else shutil.copy2)(top, folder / top.name)
+"""
+
+
+def bring_package(session: Session, python: str, name: str) -> Path:
+    """Copies a package that the server's interpreter has on the first host, and returns where it lies here."""
+    host, folder = session.hosts[0], session.folder / "packages" / name
+    done = host.run(Command([python, "-B", "-c", _COPY_PACKAGE, name, host.path(folder)]), COPY_TIMEOUT_S)
+    if done.exit_code != 0:
+        said = printable(done.output).strip()[-300:]
+        raise BadInput(
+            f"source package:{name}: {python} on {host.name} has no files for it: {said}; "
+            "name the interpreter that has it in server.python"
+        )
+    host.pull(folder)
+    return next(path for path in folder.iterdir() if path.suffix != ".libs")
 
 
 class Stage:
@@ -14,19 +45,25 @@ class Stage:
         self._homes: dict[tuple[str, tuple[str, ...]], JitHome] = {}
 
     def build(self, tree: Tree, host: Host) -> None:
-        """Raises PatchError. A build of the same source on the same host is reused."""
+        """Raises PatchError. A build of the same source on the same machine is reused."""
         server, secrets = self.session.spec.server, self.session.secrets
         log = self.session.folder / "builds" / f"{tree.digest}.log"
         argv = [secrets.unseal(word) for word in server.build]
         env = {name: secrets.unseal(value) for name, value in server.env.items()}
+        # Building for another machine starts this one's tree afresh, which must not happen under a server.
+        first = [each for each in self.session.hosts if each.remote and argv and not host.remote]
         try:
-            build(tree, host, argv, self.session.seconds_for(server.build_timeout_s), log, env)
+            for each in (*first, host):
+                build(tree, each, argv, self.session.seconds_for(server.build_timeout_s), log, env)
         finally:
             secrets.scrub_file(log)
 
     def jit_home(self, config: Config, host: Host) -> JitHome:
         if (key := (host.name, config.patches)) not in self._homes:
             folder, state = self.session.jit_folder, ",".join(config.patches)
+            # On a shared folder, one host's compiling would look like a cold round on its neighbour.
+            if place := self.session.hosts.index(host):
+                folder = folder.with_name(f"{folder.name}-{place + 1}")
             self._homes[key] = home_jit_caches(host, self.rig.engine, folder, config.env, state, self.rig.python)
             for warning in self._homes[key].warnings:
                 self.session.warn(warning)

@@ -39,6 +39,8 @@ def play(rig: Rig, server: Server, workload: Workload, seed: int, jit: JitHome) 
     if workload.client == "script":
         played = _script_round(rig, server, workload)
     else:
+        if workload.client == "aiperf" and server.host.remote:
+            server.session.warn("aiperf reached the server through the SSH tunnel, whose delay is in every timing.")
         beside = Beside(server.host, server.port, server.log.parent) if server.host.remote else None
         played = run_round(endpoint, workload, seed, abort=server.check, env=server.session.here.env, beside=beside)
     if played.metrics.errors and not played.truncated:

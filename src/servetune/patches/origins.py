@@ -3,7 +3,7 @@
 import os
 import re
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from servetune.errors import BadInput, PatchError
@@ -16,6 +16,8 @@ import importlib.util, sys
 spec = importlib.util.find_spec(sys.argv[1]) or sys.exit("it is not installed there")
 print(*(spec.submodule_search_locations or [spec.origin]), sep="\\n")
 """
+Finder = str | Callable[[str], Path]
+"""The interpreter that has the installed packages, or what brings one from a host and says where it then lies."""
 
 
 class Root(Record):
@@ -43,7 +45,7 @@ def without_password(text: str) -> str:
     return re.sub(r"(https?://)[^/@\s]*@", r"\1", text)
 
 
-def locate(sources: Sequence[str], python: str, scratch: Path) -> list[Root]:
+def locate(sources: Sequence[str], python: Finder, scratch: Path) -> list[Root]:
     """Finds each source, and fetches URLs into `scratch`. Raises GitError for a repository that git cannot read."""
     roots: list[Root] = []
     for number, source in enumerate(sources, 1):
@@ -137,10 +139,13 @@ def _fetch(url: str, ref: str, scratch: Path) -> Path:
     return folder
 
 
-def _package(source: str, python: str, scratch: Path) -> Root:
+def _package(source: str, python: Finder, scratch: Path) -> Root:
     name = source.removeprefix("package:")
     if not name.isidentifier():
         raise BadInput(f"source {source}: give the top-level name that Python imports, as in package:vllm")
+    if callable(python):
+        path = python(name)
+        return Root(name=name, source=source, folder=path.parent, package=path.name)
     try:
         argv = [python, "-B", "-c", _FIND_PACKAGE, name]
         found = subprocess.run(argv, cwd=scratch, capture_output=True, text=True, timeout=120, check=False)

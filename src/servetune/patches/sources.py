@@ -20,7 +20,7 @@ from filelock import FileLock
 from servetune.errors import BadInput, PatchError
 from servetune.patches.files import copy, is_bytecode, is_heavy, link_target, whole
 from servetune.patches.grounding import Placed, apply, place
-from servetune.patches.origins import Root, listing, locate, walk, without_password
+from servetune.patches.origins import Finder, Root, listing, locate, walk, without_password
 from servetune.patches.patch import Grounding, Patch, State
 from servetune.patches.repository import Repository
 from servetune.records import Record, digest
@@ -78,7 +78,12 @@ class Sources:
     """
 
     def __init__(
-        self, source: str | Sequence[str], folder: Path, *, python: str = sys.executable, leave_out: Sequence[Path] = ()
+        self,
+        source: str | Sequence[str],
+        folder: Path,
+        *,
+        python: Finder = sys.executable,
+        leave_out: Sequence[Path] = (),
     ) -> None:
         sources = [resolve_source(each, Path.cwd()) for each in ([source] if isinstance(source, str) else source)]
         self.folder = folder.resolve()
@@ -176,7 +181,7 @@ class Sources:
             raise BadInput(f"source {root.source}: over the limit of {LIMIT_FILES} files; name a folder within it")
         return paths
 
-    def _take_snapshot(self, sources: Sequence[str], python: str) -> None:
+    def _take_snapshot(self, sources: Sequence[str], python: Finder) -> None:
         with whole(self.folder / "snapshot") as partial:
             repository = Repository.create(partial / "repository")
             scratch = Path(tempfile.mkdtemp(dir=partial))
