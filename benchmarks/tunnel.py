@@ -1,4 +1,4 @@
-"""What the SSH tunnel does to a streaming round, beside the same round sent straight to the server.
+"""One streaming round, played three ways: straight to the server, through the SSH tunnel, and on the SSH host.
 
 With no --ssh it starts an sshd on loopback, which shows the tunnel's own cost without a network's. With --ssh, the
 server runs on that host, and the direct round is against a twin on this machine: the server sleeps, so they are alike.
@@ -13,7 +13,7 @@ import tempfile
 from pathlib import Path
 
 from servetune.hosts import Command, Host, open_host
-from servetune.load import Endpoint, run_round, warm_up
+from servetune.load import Beside, Endpoint, run_round, warm_up
 from servetune.spec.hosts import HostSpec
 from servetune.spec.workload import Workload
 
@@ -25,25 +25,29 @@ from support.services import running_sshd
 FIGURES = ("ttft_p50_ms", "ttft_p90_ms", "tpot_p50_ms", "output_tokens_per_s")
 
 
-def serve(stack: contextlib.ExitStack, host: Host, workspace: Path, token_ms: float) -> Endpoint:
+def serve(stack: contextlib.ExitStack, host: Host, workspace: Path, token_ms: float) -> tuple[Endpoint, Beside]:
     stack.callback(host.close)
     port, script = host.free_port(), host.push(Path(shutil.copy(FAKE_SERVER, workspace)))
     flags = ["--port", str(port), "--token-ms", str(token_ms), "--prefill-ms", "0.2", "--no-prefix-cache"]
     process = host.start(Command([host.python, script, *flags]), workspace / "server.log")
     eventually(lambda: process.listens_on(port))
-    return Endpoint(stack.enter_context(host.reach(port)), "fake")
+    return Endpoint(stack.enter_context(host.reach(port)), "fake"), Beside(host, port, workspace)
 
 
-def compare(endpoints: list[Endpoint], workload: Workload, repeats: int) -> None:
-    for endpoint in endpoints:
+def compare(ways: list[tuple[Endpoint, Beside | None]], workload: Workload, repeats: int) -> None:
+    for endpoint, _ in ways:
         warm_up(endpoint, workload, seed=0)
-    pairs = [[run_round(endpoint, workload, seed=seed).metrics for endpoint in endpoints] for seed in range(repeats)]
-    assert not any(metrics.errors for pair in pairs for metrics in pair)
+    rounds = [
+        [run_round(endpoint, workload, seed, beside=beside).metrics for endpoint, beside in ways]
+        for seed in range(repeats)
+    ]
+    assert not any(metrics.errors for each in rounds for metrics in each)
     for figure in FIGURES:
-        direct, tunnel = (
-            statistics.median(getattr(metrics, figure) for metrics in side) for side in zip(*pairs, strict=True)
+        direct, *others = (
+            statistics.median(getattr(metrics, figure) for metrics in way) for way in zip(*rounds, strict=True)
         )
-        print(f"{workload.concurrency:>7}  {figure:<20}{direct:>10.1f}{tunnel:>10.1f}{tunnel / direct:>8.3f}")
+        ratios = "".join(f"{other:>10.1f}{other / direct:>8.3f}" for other in others)
+        print(f"{workload.concurrency:>7}  {figure:<20}{direct:>10.1f}{ratios}")
 
 
 def main() -> None:
@@ -58,11 +62,11 @@ def main() -> None:
         workspace = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         keys = {"ssh": flags.ssh} if flags.ssh else stack.enter_context(running_sshd()).keys
         hosts = [open_host(spec, workspace=workspace, env={}) for spec in (HostSpec(), HostSpec(**keys))]
-        endpoints = [serve(stack, host, workspace, flags.token_ms) for host in hosts]
-        print(f"{'streams':>7}  {'median of':<20}{'direct':>10}{'tunnel':>10}{'ratio':>8}")
+        (near, _), (far, beside) = (serve(stack, host, workspace, flags.token_ms) for host in hosts)
+        print(f"{'streams':>7}  {'median of':<20}{'direct':>10}{'tunnel':>10}{'ratio':>8}{'on host':>10}{'ratio':>8}")
         for streams in flags.streams:
             workload = Workload(requests=3 * streams, concurrency=streams, input_tokens=256, output_tokens=flags.tokens)
-            compare(endpoints, workload, flags.repeats)
+            compare([(near, None), (far, None), (far, beside)], workload, flags.repeats)
 
 
 if __name__ == "__main__":

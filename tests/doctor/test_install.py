@@ -5,7 +5,6 @@ import http.server
 import os
 import subprocess
 import threading
-import zipfile
 from contextlib import closing
 
 import pytest
@@ -17,20 +16,10 @@ from servetune.doctor.installer import BACKENDS, uv_arguments
 from servetune.errors import SessionFailed
 from servetune.hosts import Hardware, LocalHost
 from servetune.spec.install import Install
+from support.wheels import wheel
 
 ROCM = Hardware(accelerator="rocm", runtime_version="6.4.1-83")
 CUDA = Hardware(accelerator="cuda", runtime_version="12.7")
-
-
-def wheel(folder, name, version):
-    folder.mkdir(parents=True, exist_ok=True)
-    hip, cuda = "rocm" in version, "cu" in version or "+" not in version
-    with zipfile.ZipFile(folder / f"{name}-{version}-py3-none-any.whl", "w") as file:
-        file.writestr(f"{name}.py", f"__version__ = {version!r}\nclass version: hip, cuda = {hip}, {cuda}\n")
-        info = f"{name}-{version}.dist-info"
-        file.writestr(f"{info}/METADATA", f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n")
-        file.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n")
-        file.writestr(f"{info}/RECORD", "")
 
 
 @pytest.fixture

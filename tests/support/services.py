@@ -58,8 +58,11 @@ def new_key(path):
 
 
 @contextlib.contextmanager
-def running_sshd(*settings):
-    """`keys` are the spec's keys for it. Its SSH config knows it as `box`, and reads none of the user's files."""
+def running_sshd(*settings, hiding=()):
+    """`keys` are the spec's keys for it. Its SSH config knows it as `box`, and reads none of the user's files.
+
+    To its logins, the folders in `hiding` are empty, as they would be on another machine.
+    """
     if os.geteuid() == 0:
         Path("/run/sshd").mkdir(exist_ok=True)
     with short_folder() as folder:
@@ -75,6 +78,9 @@ def running_sshd(*settings):
         lines += ["Subsystem sftp internal-sftp", f"SetEnv HOME={folder} DOCKER_HOST=unix://{folder}/docker.sock"]
         (folder / "sshd_config").write_text("\n".join(lines) + "\n")
         argv = [program("sshd"), "-D", "-e", "-f", folder / "sshd_config"]
+        for path in hiding:
+            hide = f'{program("mount")} -t tmpfs none "$0" && exec "$@"'
+            argv = [program("unshare"), "--mount", "--propagation", "slave", "sh", "-c", hide, path, *argv]
         with service(argv, folder, lambda: accepts(socket.AF_INET, ("127.0.0.1", port))):
             keys = {"ssh": "box", "ssh_config": str(folder / "config"), "folder": str(folder / "copies")}
             yield SimpleNamespace(keys=keys, port=port, folder=folder, host_key=host_key)
