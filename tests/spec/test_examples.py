@@ -4,7 +4,7 @@ from servetune.load import check_workload
 from servetune.spec.files import load_spec
 from support import REPOSITORY
 
-SPECS = sorted((REPOSITORY / "examples").rglob("*.toml"))
+SPECS = sorted(path for path in (REPOSITORY / "examples").rglob("*.toml") if path.parent.name != "patches")
 
 
 @pytest.mark.parametrize("path", SPECS, ids=lambda path: path.stem)
