@@ -271,3 +271,7 @@ def test_row_3_sessions_that_share_a_device_take_turns(opener, keys, first, seco
         eventually(lambda: told or entered.is_set())
         assert (told, entered.wait(0.2)) == ((["session a"], False) if waits else ([], True))
     assert entered.is_set()
+
+
+def test_a_free_port_is_not_one_that_a_connection_could_be_lent_meanwhile(host):
+    assert 1024 < host.free_port() < 32768

@@ -188,8 +188,14 @@ def script_from_input(python: str, script: Path) -> tuple[list[str], bytes]:
 
 
 def free_port() -> int:
+    """Below the ports that the kernel lends to connections, one of which could take it while a server loads."""
+    import contextlib
+    import random
     import socket
 
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        for port in (*random.SystemRandom().sample(range(15000, 32768), 50), 0):
+            with contextlib.suppress(OSError):
+                probe.bind(("127.0.0.1", port))
+                break
         return int(probe.getsockname()[1])
