@@ -20,8 +20,9 @@ from servetune.variants import Change
 def check_inputs(spec: Spec) -> int:
     """Raises BadInput, and returns how many requests a round has. Nothing is fetched, and nothing stays written."""
     server = spec.server
-    to_be_installed = ("package:",) if spec.install.packages else ()
-    at_hand = [each for each in server.source if not (URL.fullmatch(each) or each.startswith(to_be_installed))]
+    elsewhere = any(host.ssh or host.image or host.block for host in spec.hosts[:1])
+    found_later = ("package:",) if spec.install.packages or elsewhere else ()
+    at_hand = [each for each in server.source if not (URL.fullmatch(each) or each.startswith(found_later))]
     with tempfile.TemporaryDirectory() as scratch:
         locate(at_hand, interpreter(spec), Path(scratch))
         if server.script:

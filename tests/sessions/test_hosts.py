@@ -168,9 +168,9 @@ def test_a_package_that_is_installed_on_the_host_is_the_source(project, host, tm
     settings.parent.mkdir(parents=True, exist_ok=True)
     settings.write_text(offline)
     mounts = [*host.keys.get("mounts", ()), f"{uv.find_uv_bin()}:ro", f"{settings}:/etc/uv/uv.toml:ro"]
-    command = ["sh", "-c", 'exec "$PYTHON" -m engine --port {port}']
+    (project.folder / "serve.sh").write_text('#!/bin/sh\nexec "$PYTHON" -m engine --port "$PORT" $EXTRA_ARGS\n')
     report = project.write(
-        server={"command": command, "source": "package:engine"},
+        server={"command": None, "script": "serve.sh", "source": "package:engine"},
         install={"packages": "engine", "backend": "cpu", "wheels": wheels},
         budget={"launches": 1},
         hosts=[host.keys | ({} if host.sshd else {"mounts": mounts})],
