@@ -1,6 +1,7 @@
-"""Sessions, the Prefect server and `serve` itself are killed."""
+"""How `serve` finds its server, and what happens when sessions, that server or `serve` itself are killed."""
 
 import json
+import os
 import socket
 
 import pytest
@@ -92,6 +93,20 @@ def test_serve_says_that_its_port_is_taken(project):
         said = process.communicate()[1]
 
     assert (process.returncode, said) == (2, f"servetune: --port {port}: address already in use; choose another\n")
+
+
+@pytest.mark.services
+def test_serve_uses_a_named_server_and_run_finds_it(project, prefect_api):
+    named = {name: os.environ[name] for name in ("PREFECT_API_URL", "PREFECT_API_AUTH_STRING")}
+    with serving(project, project.write(budget={"launches": 1}).spec, **named) as api:
+        assert (api.url, api.said["login"]) == (named["PREFECT_API_URL"], None)
+        assert api.deployment("spec")["parameters"]["spec_file"] == str(project.spec)
+
+        process = project.start("run", project.spec, env=environment())
+        process.communicate()
+
+        assert api.state(run_of(project.book())) == "Completed"
+        assert not list(project.folder.rglob("prefect.db"))
 
 
 @pytest.mark.parametrize("command", ["run", "serve"])

@@ -27,24 +27,26 @@ def test_two_workers_run_sessions_on_postgres(project, postgres, monkeypatch):  
         serving(project, project.spec, PREFECT_SERVER_DATABASE_CONNECTION_URL=database) as api,
         closing(LocalHost()) as host,
     ):
-        env = environment(PREFECT_API_URL=api.url, PREFECT_API_AUTH_STRING=api.login, PREFECT_WORKER_QUERY_SECONDS="2")
+        env = environment(PREFECT_API_URL=api.url, PREFECT_API_AUTH_STRING=api.login)
         deploy(project, env)
-        runs = [api.trigger("on-demand") for _ in range(2)]
+        runs = {}
         for name in ("one", "two"):
+            runs[name] = run = api.trigger("on-demand")
             worker = [*PREFECT, "worker", "start", "-p", "gpu", "-n", name, "--install-policy", "never"]
             # One run each, so that both must work.
-            host.start(Command([*worker, "--limit", "1", "--run-once"], env), project.folder / f"{name}.log")
+            host.start(Command([*worker, "--run-once"], env), project.folder / f"{name}.log")
+            api.until(lambda run=run: api.state(run) not in ("Scheduled", "Late"))
 
-        assert [api.end(run) for run in runs] == ["Completed"] * 2
+        assert [api.end(run) for run in runs.values()] == ["Completed"] * 2
         books = project.workspace.books()
-        assert {run_of(book) for book in books} == set(runs)
+        assert {run_of(book) for book in books} == set(runs.values())
         assert all(story_of(project.workspace, book).report.baseline_score for book in books)
-        assert all("spec-report" in api.artifacts(run) for run in runs)
+        assert all("spec-report" in api.artifacts(run) for run in runs.values())
         assert api.deployment("nightly")["schedules"][0]["schedule"]["cron"] == "0 2 * * *"
         assert PASSWORD not in str(api.find("logs"))
 
-    for name in ("one", "two"):
-        assert sum(run in (project.folder / f"{name}.log").read_text() for run in runs) >= 1
+    for name, run in runs.items():
+        assert f"Worker {name!r} submitting flow run {run!r}" in (project.folder / f"{name}.log").read_text()
     assert not list(project.workspace.folder.rglob("*.db"))
     assert "SERVETUNE_RUN_ID" in (seen := (project.folder / "environments").read_text())
     assert api.login not in seen

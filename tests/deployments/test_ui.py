@@ -73,19 +73,27 @@ def trigger_from_the_form(page, api):
     expect(page.get_by_text("Length of each reply")).to_be_visible()
     expect(page.get_by_text("${secret:HF_TOKEN}")).to_be_attached()
     field.fill("36")
-    with page.expect_response(lambda response: "create_flow_run" in response.url and response.ok) as created:
-        page.get_by_role("button", name="Submit").click()
-    run = created.value.json()["id"]
+    run = api.until(lambda: press(page, page.get_by_role("button", name="Submit"), "create_flow_run"))["id"]
     page.goto("about:blank")  # An open page keeps a core busy.
     return run
 
 
+def press(page, button, path):
+    """The server's answer. None if its SQLite database was busy, when a user tries again."""
+    with page.expect_response(lambda response: path in response.url) as answer:
+        button.click()
+    assert answer.value.ok or answer.value.status == 503, answer.value.text()
+    return answer.value.json() if answer.value.ok else None
+
+
 def choose(page, api, run, item, button):
-    page.goto(f"{api.said['url']}/runs/flow-run/{run}")
-    page.get_by_role("button", name="Open menu").first.click()
-    page.get_by_role("menuitem", name=item).click()
-    with page.expect_response(lambda response: "set_state" in response.url and response.ok):
-        page.get_by_role("alertdialog").get_by_role("button", name=button).click()
+    def attempt():
+        page.goto(f"{api.said['url']}/runs/flow-run/{run}")
+        page.get_by_role("button", name="Open menu").first.click()
+        page.get_by_role("menuitem", name=item).click()
+        return press(page, page.get_by_role("alertdialog").get_by_role("button", name=button), "set_state")
+
+    api.until(attempt)
     page.goto("about:blank")
 
 
@@ -127,6 +135,8 @@ def look_at_the_run(page, api, run):
         page.locator(f"a[href$='{artifacts[f'spec-{key}']['id']}']").click()
         page.wait_for_url("**/artifacts/artifact/*")
         expect(page.get_by_text(text).first).to_be_visible()
+        if key == "report":
+            page.wait_for_function("document.querySelector('main img[src^=\"data:\"]')?.naturalWidth > 0")
     page.goto("about:blank")
 
 

@@ -94,7 +94,7 @@ def serving(project, *specs, **env):
             lines.append(process.stdout.readline())
             assert lines[-1], "serve ended"
         said = json.loads("".join(lines))
-        api = Api(said["api_url"], said["login"] or env["PREFECT_SERVER_API_AUTH_STRING"])
+        api = Api(said["api_url"], said["login"] or next(env[name] for name in env if name.endswith("AUTH_STRING")))
         api.process, api.said, api.log = process, said, log
         yield api
     finally:
