@@ -60,8 +60,11 @@ def crash_silent_runs() -> None:
     )
     crash = ChangeFlowRunState(state=StateType.CRASHED, message="Its process has gone silent.")
     with despite_outage("watch for a crash"), get_client(sync_client=True) as client:
-        if not client.read_automations_by_name(_AUTOMATION):
-            client.create_automation(AutomationCore(name=_AUTOMATION, trigger=trigger, actions=[crash]))
+        automation = AutomationCore(name=_AUTOMATION, trigger=trigger, actions=[crash])
+        if not (found := client.read_automations_by_name(_AUTOMATION)):
+            client.create_automation(automation)
+        elif getattr(found[0].trigger, "expect", None) != trigger.expect:  # Another release's would crash live runs.
+            client.update_automation(found[0].id, automation)
 
 
 def end_with_serve() -> None:

@@ -6,6 +6,7 @@ import socket
 
 import pytest
 
+from servetune.tasks.liveness import BEAT_S, SILENCE_S
 from support.project import Project
 from support.serving import environment, family, gone, run_of, serving
 
@@ -20,7 +21,7 @@ def test_a_kill_or_a_restart_loses_nothing_and_leaves_nothing(project):
     with serving(project, project.spec, slow.spec) as api:
         unwatched = kill_a_run_from_the_terminal(api, project, slow)
         survivor = restart_the_server(api, project)
-        cancel_after_the_restart(api, slow)
+        outlast_the_silence_and_cancel(api, slow)
         kill_a_served_run(api, slow)
 
         api.until(lambda: [run["state_name"] for run in api.phases(unwatched)] == ["Crashed"])
@@ -34,7 +35,7 @@ def kill_a_run_from_the_terminal(api, project, slow):
     api.until(slow.starts)
     run = run_of(slow.book())
     assert api.state(run) == "Running"  # It found the served workspace.
-    api.until(lambda: len({str(event["resource"]) for event in api.events("servetune.run.alive")}) == 2)
+    api.until(lambda: beats(api, run) and beats(api, api.phases(run)[0]["id"]))
     process.kill()
     return run
 
@@ -60,8 +61,14 @@ def start_slowly(api, slow):
     return run
 
 
-def cancel_after_the_restart(api, slow):
+def beats(api, run):
+    return len(api.events("servetune.run.alive", resource={"id": [f"prefect.flow-run.{run}"]}))
+
+
+def outlast_the_silence_and_cancel(api, slow):
     run = start_slowly(api, slow)
+    api.until(lambda: (beats(api, run) - 1) * BEAT_S > SILENCE_S)
+    assert api.state(run) == "Running"
     api.ask("POST", f"/flow_runs/{run}/set_state", {"state": {"type": "CANCELLING", "name": "Cancelling"}})
 
     api.until(lambda: not slow.survivors(), 30)

@@ -75,8 +75,8 @@ class Api:
         found = self.find("artifacts", artifacts={"flow_run_id": {"any_": [run]}}, sort="CREATED_DESC")
         return {artifact["key"]: artifact for artifact in reversed(found) if artifact["key"]}
 
-    def events(self, name):
-        return self.find("events", filter={"event": {"name": [name]}})["events"]
+    def events(self, name, **filters):
+        return self.find("events", filter={"event": {"name": [name]}, **filters})["events"]
 
     def lanes_taken(self):
         return [limit["active_slots"] for limit in self.find("v2/concurrency_limits")]
