@@ -4,8 +4,7 @@
 least of three runs, so a busy machine moves them little. Bytecode is cached, as it is after an install.
 
 A planning step is the reading of every earlier ruling, plus the longest that a new session then thinks between two
-launches, on a simulated bench. The last line is apart: each step fits a model to the session's own launches, and that
-fit is timed on ever more of them until it passes the target.
+launches, on a simulated bench. The last line is a step of the session that made all the launches.
 
 Usage: ledger.py [LAUNCHES], by default 10000.
 """
@@ -24,14 +23,14 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from servetune.ledger.entries import RULING
 from servetune.planning import Conditions, Earlier, Memory, Order, Sample
-from servetune.planning.lab import Launch
-from servetune.planning.model import Model
+from servetune.planning.field import Field
+from servetune.planning.lab import Lab, Launch
+from servetune.planning.search import Search
 from servetune.workspace import Workspace
 from support.ledgers import Written
 from support.simulation import SimulatedBench, World, variant
 
 A_SESSION = 20
-TARGET_S = 2
 VARIANTS = [variant(f"v{n}") for n in range(A_SESSION)]
 CONDITIONS = Conditions(model="m", hardware="h", build="b", precision="p", workload="w")
 
@@ -84,16 +83,17 @@ def planning_s(workspace):
     return reading_s + bench.longest_s
 
 
-def fits(most):
-    chance, count, seconds = random.Random(0), 125, 0
-    while count <= most and seconds < TARGET_S:
-        stacks = [(VARIANTS[n % len(VARIANTS)],) for n in range(count)]
-        orders = [Order(stack=stack, seed=0, repeat=n, role="screen", group="") for n, stack in enumerate(stacks)]
-        launches = [Launch(order, Sample(launch="", score=chance.gauss(100, 2))) for order in orders]
-        started = time.process_time()
-        Model(launches, VARIANTS)
-        yield f"{count:,} launches {(seconds := time.process_time() - started):.2f}s"
-        count *= 2
+def own_step_s(count):
+    """One step of a session that has itself made so many launches."""
+    chance, lab = random.Random(0), Lab(bench := SimulatedBench(World()), bench.budget, 0)
+    field = Field(bench)
+    for each in VARIANTS:
+        field.enter(each)
+    orders = [Order(stack=(VARIANTS[n % A_SESSION],), seed=0, repeat=n, role="screen", group="") for n in range(count)]
+    lab.launches = [Launch(order, Sample(launch="", score=chance.gauss(100, 2))) for order in orders]
+    started = time.process_time()
+    Search(lab, field).next_stacks(1)
+    return time.process_time() - started
 
 
 def main(most=10_000):
@@ -110,7 +110,8 @@ def main(most=10_000):
                 times["planning step"].append(planning_s(workspace))
             for name, (small, large) in times.items():
                 print(f"{f'{name}, {layout}':28}{small:>7.2f}s{large:>7.2f}s  {large / small:.1f}", flush=True)
-    print("one fit to a session's own", ", ".join(fits(most)))
+    small, large = own_step_s(most // 10), own_step_s(most)
+    print(f"{'planning step, own launches':28}{small:>7.2f}s{large:>7.2f}s  {large / small:.1f}")
 
 
 if __name__ == "__main__":

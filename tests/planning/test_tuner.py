@@ -181,6 +181,23 @@ def test_row_20_a_long_grid_ends_on_time_with_a_confirmed_gain():
     assert bench.rulings["v99"].verdict == "skipped" and "7.70 minutes" in bench.rulings["v99"].reason
 
 
+def test_a_grid_at_its_limit_is_searched_from_coarse_to_fine():
+    world = World({f"size={n}": 30 for n in range(7000, 8000)} | {"fast": 20})
+    bench = SimulatedBench(world, launches=80)
+
+    found = kept(bench.tune([*(lever("size", n) for n in range(9_999)), lever("fast")]))
+
+    assert len(bench.rulings) == 10_000
+    assert "fast" in found and any(name.startswith("size=7") for name in found)
+
+
+def test_an_unbounded_session_tries_every_one_of_many_variants():
+    bench = SimulatedBench(World({"v3": 20, "v140": 20}, QUIET), keep_pct=5)
+
+    assert set(kept(bench.tune([variant(f"v{n}") for n in range(150)]))) == {"v3", "v140"}
+    assert all(bench.launches_of(f"v{n}") for n in range(150))
+
+
 def test_the_deadline_cutting_the_pairs_keeps_nothing():
     bench = SimulatedBench(World({"fast": 30}, QUIET, edit=lambda _, number: {"out_of_time": number > 7}))
     assert bench.tune([variant("fast")], [patch("late")]).gain_pct == 0

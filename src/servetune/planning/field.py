@@ -15,7 +15,7 @@ class Field:
         self.stack: Stack = ()
         """What has been kept."""
         self.candidates: list[Candidate] = []
-        """All that were ever entered."""
+        """All that were entered and not forgotten."""
         self.open: list[Candidate] = []
         self.barred: list[Stack] = []
         """Combinations that failed their confirmation by a crash or a gate."""
@@ -25,6 +25,7 @@ class Field:
         self.rivals: Rows = np.zeros((0, 0), dtype=bool)
         self._bench = bench
         self._names: dict[str, str] = {}
+        self.entered: set[str] = set()
 
     def twin(self, candidate: Candidate) -> str | None:
         """What would run the very same configuration."""
@@ -39,8 +40,15 @@ class Field:
         self.rivals = np.pad(self.rivals, (0, 1))
         self.rivals[-1, :-1] = self.rivals[:-1, -1] = [self._exclude(other, candidate) for other in self.candidates]
         self._names[self._bench.identity((candidate,))] = candidate.name
+        self.entered.add(candidate.name)
         self.candidates.append(candidate)
         self.open.append(candidate)
+
+    def forget_closed(self) -> None:
+        """Leaves only the kept stack, so that the model's size does not grow with all that was ever tried."""
+        kept = [column for column, candidate in enumerate(self.candidates) if candidate in self.stack]
+        self.candidates, self.rivals = [self.candidates[column] for column in kept], self.rivals[np.ix_(kept, kept)]
+        self.barred = []
 
     def stacked(self, additions: Iterable[Candidate]) -> Stack:
         """The kept stack with these on top, each in place of its rivals."""

@@ -1,5 +1,6 @@
 """One phase's cycles: screen, race, confirm, and again on the new stack, within the phase's share of the budget."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,6 +15,8 @@ from servetune.verdicts.estimates import FEWEST_PAIRS
 ONE_COMPARISON = 2 * FEWEST_PAIRS
 FEW = 4
 """So many candidates are each launched alone, even if that leaves nothing for pairs."""
+WAVE = 64
+"""The most candidates that are in the running at once. Others follow, on what has been kept by then."""
 FINAL_PAIRS = 10
 """The most pairs that are held for the final comparison."""
 
@@ -34,8 +37,20 @@ class Phase:
 
     def run(self, candidates: Sequence[Candidate], first: Stack = (), leave: int = 0) -> None:
         """Rules on every candidate. `first` is launched before all else; `leave` launches are left to the next ones."""
+        new = self.queue.narrow(candidates)[0]
+        if len(new) > WAVE:
+            new = _coarse_to_fine(new, first)
+        self._wave(new[:WAVE], first, leave)
+        for start in range(WAVE, len(new), WAVE):
+            if self._room < FEW:
+                self.queue.skip(new[start:], self.contest.lab.too_dear("it", 1, 0))
+                return
+            self.contest.field.forget_closed()
+            self._wave(new[start : start + WAVE], (), leave)
+
+    def _wave(self, candidates: list[Candidate], first: Stack, leave: int) -> None:
         contest = self.contest
-        self._enter(self.queue.narrow(candidates)[0], first)
+        self._enter(candidates, first)
         unpaid = self._cycles(leave)
         self._listen(closing=True)
         self.queue.waiting.clear()
@@ -130,3 +145,22 @@ class Phase:
     @property
     def _target_met(self) -> str:
         return f"the target of {self.contest.lab.budget.target_pct:g}% was met"
+
+
+def _coarse_to_fine(candidates: list[Candidate], first: Stack) -> list[Candidate]:
+    """Named variants as given, then values from all axes in turn, each axis halving the gaps between its values."""
+    places: Counter[str | None] = Counter()
+
+    def turn(candidate: Candidate) -> int:
+        places[candidate.axis] += 1
+        return places[candidate.axis] if candidate.axis else 0
+
+    axes: dict[str | None, list[Candidate]] = {}
+    for candidate in candidates:
+        axes.setdefault(candidate.axis, []).append(candidate)
+    spread = [
+        values[index]
+        for axis, values in axes.items()
+        for index in sorted(range(len(values)), key=lambda index: f"{index:016b}"[::-1] if axis else "")
+    ]
+    return sorted(sorted(spread, key=turn), key=lambda candidate: candidate not in first)

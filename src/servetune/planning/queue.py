@@ -49,17 +49,18 @@ class Queue:
     def narrow(self, candidates: Iterable[Candidate]) -> tuple[list[Candidate], dict[str, str]]:
         """Those that are new, and why each of the others is not. The others are ruled skipped."""
         new: dict[str, Candidate] = {}
-        narrowed = {}
+        narrowed, taken = {}, set(self._field.entered)
         for candidate in candidates:
             identity = self._lab.bench.identity((candidate,))
             twin = new[identity].name if identity in new else self._field.twin(candidate)
-            if any(other.name == candidate.name for other in (*self._field.candidates, *new.values())):
+            if candidate.name in taken:
                 narrowed[candidate.name] = "a candidate of this name has been proposed already"
             elif reason := f"the same configuration as {twin}" if twin else self._recall.settled(candidate):
                 narrowed[candidate.name] = reason
                 self.skip([candidate], reason)
             else:
                 new[identity] = candidate
+                taken.add(candidate.name)
         return list(new.values()), narrowed
 
     def skip(self, candidates: Iterable[Candidate], reason: str) -> None:

@@ -28,6 +28,8 @@ PRICE, PRICE_IN_A_CROWD = 0.0005, 0.0001
 """The gain that a launch must promise. In a crowd, launches also pay by finding what no single one foresees."""
 AHEAD = 0.1**2
 """Launches are chosen as if this much noisier, which favours a balanced design over one question at a time."""
+REMEMBERED = 400
+"""The model's cost is cubic in its launches, so it sees only so many of the latest."""
 SUSPECT = 0.6
 """The chance of being a culprit at which a candidate is tried alone."""
 
@@ -37,8 +39,11 @@ class Search:
 
     def __init__(self, lab: Lab, field: Field) -> None:
         self.lab, self.field = lab, field
-        self.model = model = Model(lab.launches, field.candidates)
-        self.faults = Faults(lab.launches, model.rows([launch.order.stack for launch in lab.launches]))
+        names = {candidate.name for candidate in field.candidates}
+        known = [each for each in lab.launches if all(member.name in names for member in each.order.stack)]
+        self._launches = launches = known[-REMEMBERED:]
+        self.model = model = Model(launches, field.candidates)
+        self.faults = Faults(launches, model.rows([launch.order.stack for launch in launches]))
         self.bar = log_ratio(lab.budget.keep_pct)
         self._kept, self._open = model.rows([field.stack, tuple(field.open)])
         self._levers = np.array([candidate.axis is not None for candidate in field.candidates], dtype=bool)
@@ -80,7 +85,7 @@ class Search:
 
     def cost(self, step: Stack, figure: Figure) -> tuple[Estimate, Candidate]:
         """What a step does to another figure than the score, and which of its candidates costs the most."""
-        model = Model(self.lab.launches, self.field.candidates, figure)
+        model = Model(self._launches, self.field.candidates, figure)
         whole = model.rows([self.field.stacked(step)])
         without = model.rows([self.field.stacked(c for c in step if c != member) for member in step])
         return model.gain(whole, self._kept[None]), step[_first_best(model.mean(without))]
