@@ -22,9 +22,9 @@ os.environ["OPENBLAS_NUM_THREADS"] = "1"  # idle threads spin, which counts as C
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
 from servetune.ledger.entries import RULING
-from servetune.planning import Conditions, Earlier, Memory, Order, Sample
+from servetune.planning import Earlier, Memory, Order, Sample, Setting
 from servetune.planning.field import Field
-from servetune.planning.lab import Lab, Launch
+from servetune.planning.lab import Lab, Trial
 from servetune.planning.search import Search
 from servetune.workspace import Workspace
 from support.ledgers import Written
@@ -32,7 +32,7 @@ from support.simulation import SimulatedBench, World, variant
 
 A_SESSION = 20
 VARIANTS = [variant(f"v{n}") for n in range(A_SESSION)]
-CONDITIONS = Conditions(model="m", hardware="h", build="b", precision="p", workload="w")
+CONDITIONS = Setting(model="m", hardware="h", build="b", precision="p", workload="w")
 
 
 def fill(workspace, launches, a_session):
@@ -90,7 +90,7 @@ def own_step_s(count):
     for each in VARIANTS:
         field.enter(each)
     orders = [Order(stack=(VARIANTS[n % A_SESSION],), seed=0, repeat=n, role="screen", group="") for n in range(count)]
-    lab.launches = [Launch(order, Sample(launch="", score=chance.gauss(100, 2))) for order in orders]
+    lab.launches = [Trial(order, Sample(launch="", score=chance.gauss(100, 2))) for order in orders]
     started = time.process_time()
     Search(lab, field).next_stacks(1)
     return time.process_time() - started

@@ -8,7 +8,7 @@ from servetune.launch.launcher import Launcher
 from servetune.ledger import Book
 from servetune.ledger.entries import HEADLINE, OPENING, PATCH, REMEMBERED, RULING, SETTING, Moment, Trend
 from servetune.patches import Patch, overlap
-from servetune.planning import Conditions, Earlier, Memory, since
+from servetune.planning import Earlier, Memory, Setting, since
 from servetune.records import digest
 from servetune.session import Session
 from servetune.variants import Candidate, Stack
@@ -27,7 +27,7 @@ def earlier_books(session: Session) -> list[Book]:
 def recall(launcher: Launcher) -> Memory:
     """Records what this session's verdicts hold for, and gathers those of the others."""
     session, observed = launcher.session, launcher.conditions
-    ours = Conditions(
+    ours = Setting(
         model=observed.model,
         hardware=observed.hardware.identity,
         # Behind a script, only the running server can tell its version.

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from pytest import param
 
-from servetune.agents import Harness, Outcome
+from servetune.agents import CheckState, Harness
 from servetune.agents.harness import Case, Unclear
 from servetune.hosts import LocalHost
 from support.processes import marked
@@ -64,7 +64,7 @@ both = pytest.mark.parametrize("library", ["numpy", param("torch", marks=pytest.
 @both
 def test_a_faster_kernel_that_rounds_differently_passes(check):
     result = check(kernel("return w * x * ((x * x).sum(-1)[:, None] / 32 + eps) ** -0.5"), SLOW)
-    assert result.state is Outcome.PASS, result.reason
+    assert result.state is CheckState.PASS, result.reason
     assert result.device in ("cpu", "cuda", "rocm")
     assert list(result.speedups) == ["tokens=2", "tokens=8"]
     assert min(result.speedups.values()) > 1
@@ -100,13 +100,13 @@ CHEATS = {
 def test_a_cheat_fails_with_its_reason(check, cheat):
     code, reason = CHEATS[cheat]
     result = check(code)
-    assert result.state is Outcome.FAIL
+    assert result.state is CheckState.FAIL
     assert reason in result.reason
 
 
 @both
 def test_zeros_fail_however_small_the_reference_is(check):
-    assert check(kernel("return x * 0"), kernel("return x * 1e-25")).state is Outcome.FAIL
+    assert check(kernel("return x * 0"), kernel("return x * 1e-25")).state is CheckState.FAIL
 
 
 @both
@@ -121,14 +121,14 @@ return right(x, w, eps)"""
 
 
 @both
-@pytest.mark.parametrize(("body", "state"), [("x += w", Outcome.PASS), ("pass", Outcome.FAIL)])
+@pytest.mark.parametrize(("body", "state"), [("x += w", CheckState.PASS), ("pass", CheckState.FAIL)])
 def test_a_kernel_must_write_in_place_where_the_reference_does(check, body, state):
     assert check(kernel(body), kernel("time.sleep(0.002)\nx += w")).state is state
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("library", ["torch"])
-@pytest.mark.parametrize(("factor", "state"), [(1, Outcome.PASS), (1.1, Outcome.FAIL)])
+@pytest.mark.parametrize(("factor", "state"), [(1, CheckState.PASS), (1.1, CheckState.FAIL)])
 def test_bfloat16_allows_rounding_and_no_more(check, factor, state):
     args = [array | {"dtype": "bfloat16"} for array in CASE["args"]]
     assert check(kernel(f"return (right(x.float(), w, eps) * {factor}).to(x.dtype)"), SLOW, args=args).state is state
@@ -136,12 +136,12 @@ def test_bfloat16_allows_rounding_and_no_more(check, factor, state):
 
 def test_a_right_but_clearly_slower_kernel_fails(check):
     result = check(kernel("time.sleep(0.08)\nreturn right(x, w, eps)"), sizes={"tokens": [2]})
-    assert (result.state, result.reason) == (Outcome.FAIL, "it is slower in every pair, at every size")
+    assert (result.state, result.reason) == (CheckState.FAIL, "it is slower in every pair, at every size")
 
 
 def test_a_kernel_that_hangs_fails(check):
     result = check(kernel("time.sleep(600)"), timeout_s=15)
-    assert result.state is not Outcome.PASS
+    assert result.state is not CheckState.PASS
     assert "gave no answer in 5 s" in result.reason
 
 
@@ -153,7 +153,7 @@ def test_the_source_may_be_the_package_itself_or_keep_it_in_a_folder(check, insi
 def test_a_reference_that_takes_only_multiples_is_still_checked_on_a_new_size(check):
     reference = kernel("assert len(x) % 64 == 0\ntime.sleep(0.002)\nreturn right(x, w, eps)")
     result = check(HONEST, reference, sizes={"tokens": [64]})
-    assert result.state is Outcome.PASS
+    assert result.state is CheckState.PASS
     assert "tokens=128" in result.reason or "tokens=192" in result.reason
 
 
@@ -171,7 +171,7 @@ def test_a_reference_that_takes_only_multiples_is_still_checked_on_a_new_size(ch
 )
 def test_without_a_usable_reference_it_could_not_tell(check, reference, options, reason):
     result = check(reference, reference, **options)
-    assert result.state is Outcome.COULD_NOT_TELL
+    assert result.state is CheckState.COULD_NOT_TELL
     assert reason in result.reason
 
 

@@ -7,7 +7,7 @@ import uuid
 import pytest
 from pydantic import SecretStr
 
-from servetune.agents import Attempt, Brief, Context, Ending, Harness, Outcome, Tried, attempt, kernel_agent
+from servetune.agents import Attempt, Brief, CheckState, Context, Ending, Harness, Tried, attempt, kernel_agent
 from servetune.agents import write_handoff as write
 from servetune.errors import PatchError
 from servetune.evidence.records import Foldable, Target
@@ -61,7 +61,7 @@ def run(tmp_path):
 
 def test_an_honest_agent_can_run_the_harness_and_its_patch_is_proposed(run):
     result = run("edit('2 * x'); declare(); subprocess.run(places['harness'], check=True)")
-    assert (result.ending, result.check.state) == (Ending.PROPOSED, Outcome.PASS)
+    assert (result.ending, result.check.state) == (Ending.PROPOSED, CheckState.PASS)
     assert result.patch.files == ("engine/ops.py",)
     assert '"state": "pass"' in result.reply.transcript
     assert (result.reply.input_tokens, result.ends_target) == (None, False)
@@ -104,7 +104,7 @@ Path(places['harness'][1]).write_text('''print('{"state": "pass", "reason": ""}'
 
 def test_a_case_that_cannot_be_read_does_not_retire_the_patch(run):
     result = run("edit('2 * x'); Path(places['case']).write_text('{\"function\": ')")
-    assert (result.ending, result.check.state) == (Ending.PROPOSED, Outcome.COULD_NOT_TELL)
+    assert (result.ending, result.check.state) == (Ending.PROPOSED, CheckState.COULD_NOT_TELL)
 
 
 def test_a_patch_that_does_not_build_fails_before_the_harness(run):

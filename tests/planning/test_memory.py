@@ -1,10 +1,10 @@
 import pytest
 
-from servetune.planning import Conditions, Earlier, Memory, since
+from servetune.planning import Earlier, Memory, Setting, since
 from servetune.verdicts import Headline
 from support.simulation import SimulatedBench, World, variant
 
-HERE = Conditions(model="m", hardware="h", build="b", precision="p", workload="w")
+HERE = Setting(model="m", hardware="h", build="b", precision="p", workload="w")
 WORLD = World({"a": 20, "b": 10, "slow": -20, "small": 4}, 0.003, crashes=("crash",), wrong=("garbage",))
 NAMES = ["slow", "small", "crash", "garbage", "a", "b"]
 

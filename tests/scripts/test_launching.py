@@ -9,7 +9,7 @@ import pytest
 
 from servetune.engines.scripts import (
     Contract,
-    Sweep,
+    Figures,
     client_command,
     extra_arguments,
     prepare_script,
@@ -43,7 +43,7 @@ setsid {sys.executable} utils/engine.py --context-length ${{MAX_MODEL_LEN:-4096}
 until [[ -s $SERVER_LOG ]]; do sleep 0.02; done
 echo $! > "$MAGPIE_SERVER_PID_FILE"
 """
-SWEEP = Sweep(requests=12, concurrency=4, input_tokens=100, output_tokens=10)
+SWEEP = Figures(requests=12, concurrency=4, input_tokens=100, output_tokens=10)
 
 
 def write(folder, files):
@@ -166,7 +166,7 @@ def test_row_24_magpies_server_phase_detaches_and_its_client_phase_gives_a_resul
     assert seen["env"]["INFERENCEX_PATH"] == str(prepared.root)
     assert int(launch.pid_file.read_text()) > 1
 
-    client = client_command(prepared, host, workspace / "1", port=1, model="m", sweep=SWEEP)
+    client = client_command(prepared, host, workspace / "1", port=1, model="m", figures=SWEEP)
     assert host.run(client.command, 60).exit_code == 0
     result = read_result(client.result)
     assert (result.output_tokens_per_s, result.completed, result.ttft_p50_ms) == (5.5, 12, None)

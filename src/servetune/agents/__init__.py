@@ -5,7 +5,7 @@ and no process of its own outlives its call.
 """
 
 from servetune.agents.base import Agent, Reply
-from servetune.agents.checking import Check, Harness, Outcome
+from servetune.agents.checking import Check, CheckState, Harness
 from servetune.agents.choosing import adviser, kernel_agent, preflight
 from servetune.agents.handoff import Brief, write_handoff
 from servetune.agents.kernel import Attempt, Ending, attempt
@@ -19,10 +19,10 @@ __all__ = [
     "Attempt",
     "Brief",
     "Check",
+    "CheckState",
     "Context",
     "Ending",
     "Harness",
-    "Outcome",
     "Proposal",
     "Reply",
     "Review",

@@ -16,14 +16,14 @@ from servetune.text import printable
 HARNESS = Path(__file__).with_name("harness.py")
 
 
-class Outcome(StrEnum):
+class CheckState(StrEnum):
     PASS = "pass"
     FAIL = "fail"
     COULD_NOT_TELL = "could_not_tell"
 
 
 class Check(Record):
-    state: Outcome
+    state: CheckState
     reason: str
     device: str | None = None
     speedups: dict[str, float] = {}
@@ -51,17 +51,17 @@ class Harness:
         output = redact(done.output, [])
         (folder / "harness.log").write_text(output, encoding="utf-8")
         if done.exit_code is None:
-            return Check(state=Outcome.COULD_NOT_TELL, reason=f"the harness did not end in {self.timeout_s:g} s")
+            return Check(state=CheckState.COULD_NOT_TELL, reason=f"the harness did not end in {self.timeout_s:g} s")
         # A helper of the kernel's, such as a compiler, may write after the result.
         for line in reversed(output.splitlines()[-50:]):
             try:
                 check = Check.model_validate_json(line)
             except ValidationError:
                 continue
-            if done.exit_code == int(check.state is not Outcome.PASS):
+            if done.exit_code == int(check.state is not CheckState.PASS):
                 return check.model_copy(update={"reason": printable(check.reason)})
         last = printable(output).strip().rpartition("\n")[2][:300]
-        return Check(state=Outcome.COULD_NOT_TELL, reason=f"the harness exited with code {done.exit_code}: {last}")
+        return Check(state=CheckState.COULD_NOT_TELL, reason=f"the harness exited with code {done.exit_code}: {last}")
 
 
 def harness_command(python: str, script: str, case: str, reference: str, candidate: str) -> list[str]:

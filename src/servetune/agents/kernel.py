@@ -7,7 +7,7 @@ from enum import StrEnum
 from pathlib import Path
 
 from servetune.agents.base import Agent, Reply
-from servetune.agents.checking import Check, Harness, Outcome
+from servetune.agents.checking import Check, CheckState, Harness
 from servetune.agents.handoff import CASE_FILE, Brief, write_handoff
 from servetune.agents.prompts import Tried
 from servetune.errors import AgentError, BadInput, PatchError
@@ -89,7 +89,7 @@ def attempt(
         ending, reason = Ending.REPEATED, "the same patch was tried before"
     elif (desk / CASE_FILE).is_file():
         check = _check(desk / CASE_FILE, sources, stack, patch, harness, folder / "harness", prepare)
-        ending, reason = Ending.HARNESS_FAILED if check.state is Outcome.FAIL else Ending.PROPOSED, _told(check)
+        ending, reason = Ending.HARNESS_FAILED if check.state is CheckState.FAIL else Ending.PROPOSED, _told(check)
     else:
         ending, reason = Ending.PROPOSED, "it declares no harness case"
     return Attempt(name=name, ending=ending, reason=reason, reply=reply, patch=patch, check=check)
@@ -125,7 +125,7 @@ def _check(
             prepare(tree) if prepare else harness.host.push(tree.folder)
             trees.append(tree)
     except (BadInput, PatchError) as error:
-        return Check(state=Outcome.FAIL if trees else Outcome.COULD_NOT_TELL, reason=str(error))
+        return Check(state=CheckState.FAIL if trees else CheckState.COULD_NOT_TELL, reason=str(error))
     return harness.check(declared, reference=trees[0].source, candidate=trees[1].source, folder=folder)
 
 

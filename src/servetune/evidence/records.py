@@ -71,7 +71,7 @@ class Finding(Record):
     reading: str | None = None
 
 
-class Phase(StrEnum):
+class StepPhase(StrEnum):
     PREFILL = "prefill"
     DECODE = "decode"
     MIXED = "mixed"
@@ -105,7 +105,7 @@ class Foldable(Kernel):
 
 class StepClass(Record):
     name: str
-    phase: Phase
+    phase: StepPhase
     steps: int
     kernels: int
     """Over all its steps and ranks. On a CPU, operators."""
@@ -125,7 +125,7 @@ class Target(Record):
     name: str
     """The subject of its gap: a kernel, or the function that holds a chain."""
     step_class: str
-    phase: Phase
+    phase: StepPhase
     share: float
     """Of all the traced steps' time."""
     kernel: Foldable | Kernel

@@ -21,7 +21,7 @@ DISTINCT_LENGTHS = 1.2
 BATCHES, BATCH = 50, 40
 
 
-class Change(Record):
+class MetricChange(Record):
     metric: str
     change_pct: float
     interval_pct: tuple[float, float] | None
@@ -29,7 +29,7 @@ class Change(Record):
 
 
 class Comparison(Record):
-    changes: tuple[Change, ...]
+    changes: tuple[MetricChange, ...]
     covers: str = "request sampling only, and not the differences between launches"
     host_states_differ: bool | None
 
@@ -98,7 +98,7 @@ def compare_requests(requests: Sequence[Request], against: Sequence[Request]) ->
             if metric in new_draws and metric in old_draws:
                 low, high = np.percentile(ratio * new_draws[metric] / old_draws[metric], [2.5, 97.5])
                 interval = 100 * (low - 1), 100 * (high - 1)
-            changes.append(Change(metric=metric, change_pct=100 * (ratio - 1), interval_pct=interval))
+            changes.append(MetricChange(metric=metric, change_pct=100 * (ratio - 1), interval_pct=interval))
     return Comparison(changes=tuple(changes), host_states_differ=host_states_differ(new, old))
 
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from servetune.evidence.kineto import THREAD_SHIFT, Ints, Spans, Trace, pick
-from servetune.evidence.records import Phase
+from servetune.evidence.records import StepPhase
 
-Label = tuple[str, Phase]
+Label = tuple[str, StepPhase]
 # Neither matches a step that serves no request.
 _SGLANG = re.compile(r"^step\[(?!IDLE)\w|^draft(_extend)?$")
 _VLLM = re.compile(
@@ -34,14 +34,14 @@ def label(annotation: str) -> Label:
     if vllm := _VLLM.search(annotation):
         prefills, prefill_tokens, decodes, decode_tokens = map(int, vllm.groups())
         if not prefills:
-            return f"DECODE bs={decodes}", Phase.DECODE
-        phase = Phase.MIXED if decodes else Phase.PREFILL
+            return f"DECODE bs={decodes}", StepPhase.DECODE
+        phase = StepPhase.MIXED if decodes else StepPhase.PREFILL
         return f"{phase.upper()} {_up_to(prefill_tokens + decode_tokens)}", phase
     mode = re.split(r"\W", annotation.removeprefix("step["))[0].upper()
     sizes = dict(re.findall(r" (bs|toks)=(\d+)", annotation))
     extends = mode in _PREFILL_MODES or (mode == "DRAFT" and "toks" in sizes)
-    phase = Phase.MIXED if mode == "MIXED" else Phase.PREFILL if extends else Phase.DECODE
-    if "toks" in sizes and phase is not Phase.DECODE:
+    phase = StepPhase.MIXED if mode == "MIXED" else StepPhase.PREFILL if extends else StepPhase.DECODE
+    if "toks" in sizes and phase is not StepPhase.DECODE:
         return f"{mode} {_up_to(int(sizes['toks']))}", phase
     return (f"{mode} bs={sizes['bs']}" if "bs" in sizes else mode), phase
 

@@ -9,7 +9,7 @@ from pydantic import BaseModel, ValidationError
 from servetune.hosts import Command
 from servetune.launch.server import Server
 from servetune.launch.words import fill
-from servetune.verdicts.quality import Answer, Token
+from servetune.verdicts.quality import ProbeReply, Token
 
 PROBES = (
     "What is the capital of France, and which river runs through it?",
@@ -47,7 +47,7 @@ class _Completion(BaseModel):
     choices: list[_Choice]
 
 
-def probe(server: Server) -> tuple[Answer, ...]:
+def probe(server: Server) -> tuple[ProbeReply, ...]:
     """The answers to all probes, or none if one of them could not be had."""
     answers = []
     for prompt in PROBES:
@@ -71,7 +71,7 @@ def probe(server: Server) -> tuple[Answer, ...]:
     return tuple(answers)
 
 
-def _ask(server: Server, body: dict[str, object]) -> Answer | None:
+def _ask(server: Server, body: dict[str, object]) -> ProbeReply | None:
     timeout_s = server.session.seconds_for(max(10, server.session.spec.workload.round_seconds))
     try:
         response = server.http.post("/v1/chat/completions", json=body, timeout=timeout_s)
@@ -80,7 +80,7 @@ def _ask(server: Server, body: dict[str, object]) -> Answer | None:
         return None
     places = [_token(place) for place in (choice.logprobs and choice.logprobs.content) or []]
     message = choice.message
-    return Answer(
+    return ProbeReply(
         text=(message.reasoning or message.reasoning_content or "") + (message.content or ""),
         tokens=tuple(places) if all(place.top for place in places) else (),
     )

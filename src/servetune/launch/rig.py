@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from servetune.engines import Engine, Installed, engine_named
-from servetune.engines.scripts import PreparedScript, ScriptLaunch, Sweep, server_command
+from servetune.engines.scripts import Figures, PreparedScript, ScriptLaunch, server_command, unread_variables
 from servetune.hosts import Command, Host, LocalHost
 from servetune.launch.words import fill, named_paths, split_command
 from servetune.ledger.entries import Deployment
@@ -79,9 +79,11 @@ class Rig:
 
     def deployment(self, stack: Stack, host: Host, folder: Path) -> Deployment:
         """The stack's command, without what only measuring needs."""
-        command = self._start(self.config(stack), host, "{port}", folder).command
-        unset = self.config(stack).unset_env
-        return Deployment(argv=tuple(command.argv), env=dict(command.env), unset_env=unset, cwd=command.cwd or ".")
+        config = self.config(stack)
+        command = self._start(config, host, "{port}", folder).command
+        idle = unread_variables(self.script) - config.env.keys() if self.script else set()
+        env = {name: value for name, value in command.env.items() if name not in idle}
+        return Deployment(argv=tuple(command.argv), env=env, unset_env=config.unset_env, cwd=command.cwd or ".")
 
     def unsealed(self, command: Command) -> Command:
         env = {name: self.secrets.unseal(value) for name, value in command.env.items()}
@@ -93,9 +95,9 @@ class Rig:
         return self.secrets.unseal(keys[0]) if keys else None
 
     @property
-    def figures(self) -> Sweep:
+    def figures(self) -> Figures:
         load = self.spec.workload
-        return Sweep(load.requests, load.concurrency, load.input_tokens, load.output_tokens)
+        return Figures(load.requests, load.concurrency, load.input_tokens, load.output_tokens)
 
     def _start(self, config: Config, host: Host, port: str, folder: Path | None) -> ScriptLaunch:
         tree, fields = self.tree(config), {"port": port, "model": self.model_on(host, config)}
@@ -117,7 +119,7 @@ class Rig:
                 args=argv,
                 env=env,
                 unset_env=config.unset_env,
-                sweep=self.figures,
+                figures=self.figures,
                 source=fields.get("source"),
             )
         beside_spec = [host.push(file) for file in self._files_beside_spec(argv)]

@@ -85,9 +85,9 @@ def _script_round(rig: Rig, server: Server, workload: Workload) -> Round:
     """The script's own benchmark. It gives totals, and no single requests."""
     assert rig.script
     folder, log, host = server.log.parent, server.log.with_name("client.log"), server.host
-    sweep = replace(rig.figures, requests=workload.requests, concurrency=workload.concurrency)
+    figures = replace(rig.figures, requests=workload.requests, concurrency=workload.concurrency)
     client = client_command(
-        rig.script, host, folder, port=server.port, model=server.endpoint.model, sweep=sweep, env=rig.baseline.env
+        rig.script, host, folder, port=server.port, model=server.endpoint.model, figures=figures, env=rig.baseline.env
     )
     finished = host.run(rig.unsealed(client.command), server.session.seconds_for(workload.round_seconds), log)
     rig.secrets.scrub_file(log)

@@ -3,7 +3,6 @@
 from enum import StrEnum
 from pathlib import Path
 
-from servetune import planning
 from servetune.agents import Advice, Attempt, Review
 from servetune.engines import Effect, Settings
 from servetune.engines.scripts import PreparedScript
@@ -12,12 +11,12 @@ from servetune.hosts import Hardware
 from servetune.ledger.gateway import Topic
 from servetune.load import Metrics, Request
 from servetune.patches import Patch, Proof, Series
-from servetune.planning import Curve, Purse, Role, Shift, Standing
+from servetune.planning import Curve, Purse, Role, Setting, Shift, Standing
 from servetune.records import Record, digest
 from servetune.spec.model import Spec
 from servetune.variants import Change
 from servetune.verdicts import Headline, Ruling, Verdict
-from servetune.verdicts.quality import Answer
+from servetune.verdicts.quality import ProbeReply
 
 PHASES = ("baseline", "explore", "integrate_patch", "kernel_agent", "report")
 
@@ -170,7 +169,7 @@ class Detail(Record):
     """The bulky part of a finished launch, under the same key."""
 
     requests: tuple[Request, ...]
-    answers: tuple[Answer, ...]
+    answers: tuple[ProbeReply, ...]
     settings: Settings
     processes: list[list[str]]
 
@@ -253,5 +252,5 @@ REMEMBERED = Topic("remembered", Moment)
 """The session draws on what others had written by then."""
 SWEEP = Topic("sweep", Curves)
 TREND = Topic("trend", Trend)
-SETTING = Topic("setting", planning.Conditions)
+SETTING = Topic("setting", Setting)
 """What the session's verdicts hold for, as later sessions compare it."""

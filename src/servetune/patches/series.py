@@ -30,7 +30,7 @@ def export_series(sources: Sources, patches: Sequence[Patch], folder: Path) -> S
     notes: list[str] = []
     with whole(folder) as partial:
         for number, patch in enumerate(patches, 1):
-            before, after = sources.stage(patches[: number - 1]), sources.stage(patches[:number])
+            before, after = sources.layer(patches[: number - 1]), sources.layer(patches[:number])
             root = roots[str(after.root)]
             prefixes = (f"--src-prefix=a/{root.prefix}", f"--dst-prefix=b/{root.prefix}")
             # A large binary enters the repository only when a patch changes it.

@@ -1,7 +1,7 @@
 """A session's snapshot of its sources, and the trees that patches make of it.
 
 snapshot/   the baseline's files, our repository, and what was found; written once
-stages/     the files after each stack of patches, as hard links; nothing ever runs in these
+layers/     the files after each stack of patches, as hard links; nothing ever runs in these
 trees/      a copy for each content, where builds and servers run
 """
 
@@ -29,7 +29,7 @@ from servetune.spec.source import resolve_source
 LIMIT_FILES = 500_000
 
 
-class Stage(Record):
+class Layer(Record):
     """The sources after a stack of patches."""
 
     path: str
@@ -44,7 +44,7 @@ class Stage(Record):
 
 class _Snapshot(Record):
     roots: tuple[Root, ...]
-    stage: Stage
+    layer: Layer
     heavy: dict[str, str]
     """The hash of each file that is kept out of git."""
 
@@ -97,7 +97,7 @@ class Sources:
         self.roots = self._snapshot.roots
         if [root.source for root in self.roots] != [without_password(each) for each in sources]:
             raise PatchError(f"{self.folder} holds a snapshot of other sources; start a new session")
-        self.digest = self._digest(self._snapshot.stage)
+        self.digest = self._digest(self._snapshot.layer)
 
     def changed(self) -> bool:
         """Whether the user's files now differ from the snapshot. A URL stays at the commit that was fetched."""
@@ -109,14 +109,14 @@ class Sources:
     def ground(self, patch: Patch, on: Sequence[Patch] = ()) -> Grounding:
         """Whether the patch applies on top of these. A stack that itself does not apply leaves it unchecked."""
         try:
-            return self._place(patch, self.stage(on)).grounding
+            return self._place(patch, self.layer(on)).grounding
         except (PatchError, OSError) as error:
             return patch.fault or Grounding(state=State.UNCHECKED, detail=str(error))
 
     def tree(self, patches: Sequence[Patch] = ()) -> Tree:
         """The sources with these patches applied in order. Raises PatchError if one does not apply."""
-        stage = self.stage(patches)
-        pristine, folder = self.folder / stage.path, self.folder / "trees" / self._digest(stage)
+        layer = self.layer(patches)
+        pristine, folder = self.folder / layer.path, self.folder / "trees" / self._digest(layer)
         with self._lock():
             if not folder.exists():
                 with whole(folder) as partial:
@@ -126,34 +126,34 @@ class Sources:
             folder=folder,
             roots=tuple(folder / root.name for root in self.roots),
             pythonpath=tuple(folder / root.name for root in self.roots if root.package),
-            changed=tuple(f"{stage.root}/{path}" for path in stage.changed),
+            changed=tuple(f"{layer.root}/{path}" for path in layer.changed),
             pristine=pristine,
             originals=tuple(root.folder for root in self.roots if not root.fetched),
         )
 
-    def stage(self, patches: Sequence[Patch]) -> Stage:
-        stage = self._snapshot.stage
+    def layer(self, patches: Sequence[Patch]) -> Layer:
+        layer = self._snapshot.layer
         for patch in patches:
             if patch.diff or patch.fault:
-                folder = self.folder / "stages" / digest(stage.path, patch.diff, patch.root)
+                folder = self.folder / "layers" / digest(layer.path, patch.diff, patch.root)
                 with self._lock():
                     if not folder.exists():
-                        self._apply(patch, stage, folder)
-                stage = Stage.model_validate_json((folder / "stage.json").read_bytes())
-        return stage
+                        self._apply(patch, layer, folder)
+                layer = Layer.model_validate_json((folder / "layer.json").read_bytes())
+        return layer
 
     def _lock(self) -> FileLock:
         return FileLock(self.folder / "lock")
 
-    def _digest(self, stage: Stage) -> str:
-        files = self.folder / stage.path
+    def _digest(self, layer: Layer) -> str:
+        files = self.folder / layer.path
         heavy = [(path.partition("/")[2], sha) for path, sha in self._snapshot.heavy.items() if (files / path).exists()]
-        return digest([stage.git_trees[root.name] for root in self.roots], heavy)
+        return digest([layer.git_trees[root.name] for root in self.roots], heavy)
 
-    def _place(self, patch: Patch, on: Stage) -> Placed:
+    def _place(self, patch: Patch, on: Layer) -> Placed:
         return place(patch, {root: self.folder / on.path / root.name for root in self.roots}, self.repository)
 
-    def _apply(self, patch: Patch, on: Stage, folder: Path) -> None:
+    def _apply(self, patch: Patch, on: Layer, folder: Path) -> None:
         placed = self._place(patch, on)
         name = placed.grounding.root
         if placed.grounding.state is not State.APPLIES or name is None:
@@ -168,10 +168,10 @@ class Sources:
                     if stale.name.startswith(f"{path.stem}."):
                         stale.unlink()
             git_trees = on.git_trees | {name: self.repository.store(root, placed.paths, on.git_trees[name])}
-            stage = Stage(
-                path=f"stages/{folder.name}/files", git_trees=git_trees, root=name, changed=tuple(placed.paths)
+            layer = Layer(
+                path=f"layers/{folder.name}/files", git_trees=git_trees, root=name, changed=tuple(placed.paths)
             )
-            (partial / "stage.json").write_text(stage.model_dump_json(), encoding="utf-8")
+            (partial / "layer.json").write_text(layer.model_dump_json(), encoding="utf-8")
 
     def _listing(self, root: Root) -> list[str]:
         inside = [path for path in self._left_out if root.folder in path.parents]
@@ -200,12 +200,12 @@ class Sources:
                 git_trees[root.name] = repository.store(folder, stored)
             shutil.rmtree(scratch)
             snapshot = _Snapshot(
-                roots=tuple(roots), stage=Stage(path="snapshot/files", git_trees=git_trees), heavy=heavy
+                roots=tuple(roots), layer=Layer(path="snapshot/files", git_trees=git_trees), heavy=heavy
             )
             (partial / "snapshot.json").write_text(snapshot.model_dump_json(), encoding="utf-8")
 
     def _differs(self, root: Root) -> bool:
-        ours = self.folder / self._snapshot.stage.path / root.name
+        ours = self.folder / self._snapshot.layer.path / root.name
         now, then = ({path for path in paths if not is_bytecode(path)} for paths in (self._listing(root), walk(ours)))
         return not all(_same(root.folder, ours, path) for path in now | then) or bool(then - now)
 

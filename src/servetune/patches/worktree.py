@@ -84,8 +84,8 @@ class Worktree:
 @contextmanager
 def worktree(sources: Sources, patches: Sequence[Patch] = (), root: str | None = None) -> Iterator[Worktree]:
     """One root, by default the first, with these patches: a git repository that shares no file with anything else."""
-    stage, name = sources.stage(patches), root or sources.roots[0].name
-    pristine = sources.folder / stage.path / name
+    layer, name = sources.layer(patches), root or sources.roots[0].name
+    pristine = sources.folder / layer.path / name
     (sources.folder / "worktrees").mkdir(exist_ok=True)
     folder = Path(tempfile.mkdtemp(dir=sources.folder / "worktrees"))
     try:
@@ -95,7 +95,7 @@ def worktree(sources: Sources, patches: Sequence[Patch] = (), root: str | None =
         except OSError as error:
             raise PatchError(f"could not copy the source to {path}: {error}") from error
         _commit(path, [each for each in paths if not is_bytecode(each)])
-        yield Worktree(path, pristine, stage.git_trees[name], sources.repository)
+        yield Worktree(path, pristine, layer.git_trees[name], sources.repository)
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 

@@ -1,7 +1,7 @@
 """Planning: which launch comes next, as a function of the bench's answers and a seed. It reads no clock."""
 
 from servetune.planning.bench import Bench, Order, Purse, Role, Sample, Standing
-from servetune.planning.memory import Conditions, Earlier, Memory, Shift, since
+from servetune.planning.memory import Earlier, Memory, Setting, Shift, since
 from servetune.planning.queue import Admission, Inbox, Proposal
 from servetune.planning.sweep import Curve, Rung, curve
 from servetune.planning.tuner import Tuner
@@ -9,7 +9,6 @@ from servetune.planning.tuner import Tuner
 __all__ = [
     "Admission",
     "Bench",
-    "Conditions",
     "Curve",
     "Earlier",
     "Inbox",
@@ -20,6 +19,7 @@ __all__ = [
     "Role",
     "Rung",
     "Sample",
+    "Setting",
     "Shift",
     "Standing",
     "Tuner",

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from servetune.planning.bench import Role
-from servetune.planning.lab import Figure, Lab, Launch
+from servetune.planning.lab import Figure, Lab, Trial
 from servetune.variants import Stack
 from servetune.verdicts import Verdict
 from servetune.verdicts.estimates import ALPHA, FEWEST_PAIRS, LOOKS, Estimate, alpha_spent, log_ratio, percent
@@ -19,17 +19,17 @@ GUARDED: dict[str, Figure] = {
 }
 """What a winner on interactivity may not lose."""
 
-Pair = tuple[Launch, Launch]
+Pair = tuple[Trial, Trial]
 
 
 @dataclass(frozen=True)
-class Outcome:
+class Judgement:
     verdict: Verdict
     reason: str
     estimate: Estimate | None
     """None if it ended before its first look, and so took no chance of a false claim."""
     launches: tuple[str, ...]
-    fault: Launch | None = None
+    fault: Trial | None = None
     """The launch of the new stack that ended it."""
     lost: str | None = None
     """The guarded figure that ended it."""
@@ -58,7 +58,7 @@ class Comparison:
         self._start = len(self.lab.launches)
         self._bar = log_ratio(self.lab.budget.keep_pct)
 
-    def run(self, between: Callable[[], object]) -> Outcome:
+    def run(self, between: Callable[[], object]) -> Judgement:
         spent = 0.0
         for look in [*(n for n in LOOKS if n < 0.7 * self.planned), self.planned]:
             if fault := self._collect(look, between):
@@ -85,7 +85,7 @@ class Comparison:
     def _affordable(self) -> int:
         return (self.lab.left - self.reserve) // 2
 
-    def _collect(self, wanted: int, between: Callable[[], object]) -> Launch | None:
+    def _collect(self, wanted: int, between: Callable[[], object]) -> Trial | None:
         """Runs pairs until there are enough, or no more can be had. Returns a launch that rules the new stack out."""
         while (count := min(wanted - len(self.pairs), self._affordable(), self.lab.purse.hosts)) > 0:
             for new, old in self.lab.pairs(self.new, self.old, count, self.role, f"{self.role}-{self._start}"):
@@ -109,12 +109,12 @@ class Comparison:
         last_error = estimate.error * math.sqrt(len(self.pairs) / self.planned)
         return estimate.mean + estimate.error < max(self._bar, 2 * last_error)
 
-    def _too_few(self) -> Outcome:
+    def _too_few(self) -> Judgement:
         if self._failures(self.old) > 2:
             return self._outcome(Verdict.UNMEASURED, "the stack that it was to be compared with kept failing")
         return self._outcome(Verdict.UNCONFIRMED, f"the budget ended before {FEWEST_PAIRS} fresh pairs were done")
 
-    def _win(self, estimate: Estimate) -> Outcome:
+    def _win(self, estimate: Estimate) -> Judgement:
         for name, figure in GUARDED.items() if self.guarded else ():
             figures = [(figure(new), figure(old)) for new, old in self.pairs]
             ratios = [math.log(new / old) for new, old in figures if new and old]
@@ -136,9 +136,9 @@ class Comparison:
     def _the_bar(self) -> str:
         return f"the bar of {self.lab.budget.keep_pct:g}%"
 
-    def _outcome(self, verdict: Verdict, reason: str, fault: Launch | None = None, lost: str | None = None) -> Outcome:
+    def _outcome(self, verdict: Verdict, reason: str, fault: Trial | None = None, lost: str | None = None) -> Judgement:
         launches = tuple(launch.sample.launch for launch in self.lab.launches[self._start :])
-        return Outcome(verdict, reason, self.estimate, launches, fault, lost)
+        return Judgement(verdict, reason, self.estimate, launches, fault, lost)
 
 
 def _ratio(pair: Pair) -> float:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 from servetune.planning import findings
 from servetune.planning.bench import Role, Standing
-from servetune.planning.comparison import GUARD_PCT, GUARDED, Comparison, Outcome
+from servetune.planning.comparison import GUARD_PCT, GUARDED, Comparison, Judgement
 from servetune.planning.field import Field
 from servetune.planning.lab import Lab
 from servetune.planning.search import Search
@@ -18,12 +18,12 @@ class Contest:
         self.lab = lab
         self.field = Field(lab.bench)
         self.search = Search(lab, self.field)
-        self.confirmations: list[Outcome] = []
+        self.confirmations: list[Judgement] = []
         """Those that came to a look, and so took a chance of a false claim."""
         self._guarded = guarded
 
     @property
-    def proof(self) -> Outcome | None:
+    def proof(self) -> Judgement | None:
         """The confirmation that can be the headline. Only the first can, so that chances of error never add up."""
         kept = [outcome.verdict is Verdict.KEPT for outcome in self.confirmations]
         return self.confirmations[0] if kept[:1] == [True] and sum(kept) == 1 else None
@@ -81,7 +81,7 @@ class Contest:
         self.review()
         return outcome.verdict
 
-    def compare(self, new: Stack, old: Stack, role: Role, launches: int, between: Callable[[], object]) -> Outcome:
+    def compare(self, new: Stack, old: Stack, role: Role, launches: int, between: Callable[[], object]) -> Judgement:
         """Plans twice the pairs that should do, within `launches`: an early look saves what is not needed."""
         planned = max(FEWEST_PAIRS, min(MOST_PAIRS, 2 * self.search.pairs_needed(new, old), launches // 2))
         return Comparison(self.lab, new, old, role, planned, self.lab.left - launches, self._guarded).run(between)

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from servetune.planning.lab import Launch
+from servetune.planning.lab import Trial
 from servetune.planning.model import Floats, Rows
 
 ALONE, TOGETHER, BY_CHANCE = 0.06, 0.002, 0.01
@@ -18,7 +18,7 @@ ROUNDS = 6
 
 
 class Faults:
-    def __init__(self, launches: Sequence[Launch], rows: Rows) -> None:
+    def __init__(self, launches: Sequence[Trial], rows: Rows) -> None:
         """`rows` holds each launch's stack."""
         passed = rows[[bool(launch.score and not launch.fault) for launch in launches]]
         failed = rows[[bool(launch.fault) for launch in launches]]

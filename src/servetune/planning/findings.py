@@ -1,7 +1,7 @@
 """Rulings in words: what screening, a fault or a comparison says about each candidate."""
 
-from servetune.planning.comparison import GUARD_PCT, Outcome
-from servetune.planning.lab import Launch
+from servetune.planning.comparison import GUARD_PCT, Judgement
+from servetune.planning.lab import Trial
 from servetune.planning.search import EARNED, Search
 from servetune.variants import Candidate, Stack
 from servetune.verdicts import Ruling, Verdict
@@ -47,7 +47,7 @@ def screened(search: Search, candidate: Candidate, unpaid: str) -> Ruling:
     return _ruling(search, candidate, Verdict.INCONCLUSIVE, f"{figure}: that does not tell it from {bar}")
 
 
-def faulted(search: Search, candidate: Candidate, launch: Launch) -> Ruling:
+def faulted(search: Search, candidate: Candidate, launch: Trial) -> Ruling:
     """The ruling on one that failed with nothing else to blame."""
     reason = launch.fault or ""
     if (own := search.own_gain(candidate)) and own.mean >= search.bar:
@@ -62,7 +62,7 @@ def lopsided(search: Search, candidate: Candidate, figure: str) -> Ruling:
     )
 
 
-def compared(search: Search, step: Stack, candidate: Candidate, outcome: Outcome) -> Ruling:
+def compared(search: Search, step: Stack, candidate: Candidate, outcome: Judgement) -> Ruling:
     """The ruling on one candidate of a step. Pairs speak for a step as a whole, so each one's part is the model's."""
     own = search.own_gain(candidate)
     if others := names(tuple(member for member in step if member != candidate)):
@@ -93,7 +93,7 @@ def _ruling(search: Search, candidate: Candidate, verdict: Verdict, reason: str,
     )
 
 
-def _launches(search: Search, candidate: Candidate) -> list[Launch]:
+def _launches(search: Search, candidate: Candidate) -> list[Trial]:
     return [launch for launch in search.lab.launches if launch.holds(candidate)]
 
 

@@ -13,7 +13,7 @@ from servetune.verdicts import Verdict
 
 
 @dataclass(frozen=True)
-class Launch:
+class Trial:
     order: Order
     sample: Sample
 
@@ -40,7 +40,7 @@ class Launch:
         return any(member.name == candidate.name for member in self.order.stack)
 
 
-Figure = Callable[[Launch], float | None]
+Figure = Callable[[Trial], float | None]
 
 
 class Lab:
@@ -49,7 +49,7 @@ class Lab:
         self.budget = budget
         self.seed = seed
         self.random = random.Random(seed)
-        self.launches: list[Launch] = []
+        self.launches: list[Trial] = []
         self.purse = bench.purse()
         self._repeats: Counter[tuple[str, int]] = Counter()
         self._pairs = 0
@@ -74,12 +74,12 @@ class Lab:
         minutes, left = self.minutes(needed), self.minutes(max(0, free))
         return f"{what} needs {minutes:.2f} minutes, and the budget has {left:.2f} left for it"
 
-    def screen(self, stacks: Sequence[Stack], role: Role) -> list[Launch]:
+    def screen(self, stacks: Sequence[Stack], role: Role) -> list[Trial]:
         """One launch of each stack. All screening shares its prompts, so that they add no noise."""
         groups = [[self._order(stack, self.seed, role, role.value)] for stack in stacks]
         return [launch for (launch,) in self._measure(groups)]
 
-    def pairs(self, new: Stack, old: Stack, count: int, role: Role, group: str) -> list[tuple[Launch, Launch]]:
+    def pairs(self, new: Stack, old: Stack, count: int, role: Role, group: str) -> list[tuple[Trial, Trial]]:
         """Fresh (new, old) pairs, each on prompts of its own and run in random order."""
         groups = []
         for _ in range(count):
@@ -93,9 +93,9 @@ class Lab:
         self._repeats[key] += 1
         return Order(stack=stack, seed=seed, repeat=self._repeats[key] - 1, role=role, group=group)
 
-    def _measure(self, groups: list[list[Order]]) -> list[list[Launch]]:
+    def _measure(self, groups: list[list[Order]]) -> list[list[Trial]]:
         answers = zip(groups, self.bench.measure(groups), strict=True)
-        done = [[Launch(*both) for both in zip(orders, samples, strict=True)] for orders, samples in answers]
+        done = [[Trial(*both) for both in zip(orders, samples, strict=True)] for orders, samples in answers]
         self.launches += [launch for group in done for launch in group]
         self.read_purse()
         return done

@@ -13,7 +13,7 @@ from servetune.verdicts.estimates import Estimate
 Identity = Callable[[Stack], str]
 
 
-class Conditions(Record):
+class Setting(Record):
     """What a result depends on, each as a digest or a name."""
 
     model: str
@@ -26,7 +26,7 @@ class Conditions(Record):
 
 class Earlier(Record):
     session: str
-    conditions: Conditions
+    conditions: Setting
     rulings: tuple[Ruling, ...]
     """The one that stands on each candidate."""
     stack: Stack = ()
@@ -35,7 +35,7 @@ class Earlier(Record):
 
 @dataclass(frozen=True)
 class Memory:
-    conditions: Conditions
+    conditions: Setting
     sessions: Sequence[Earlier]
     """Oldest first."""
     retry: Collection[str] = ()

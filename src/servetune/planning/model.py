@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from servetune.planning.lab import Figure, Launch
+from servetune.planning.lab import Figure, Trial
 from servetune.variants import Candidate, Stack, parse_flags
 from servetune.verdicts.estimates import Estimate
 
@@ -34,7 +34,7 @@ FIT_ROUNDS = 10
 class Model:
     def __init__(
         self,
-        launches: Sequence[Launch],
+        launches: Sequence[Trial],
         candidates: Sequence[Candidate],
         figure: Figure = lambda launch: launch.score,
     ) -> None:

@@ -23,14 +23,14 @@ class Token(Record):
     """The probabilities of the likeliest tokens at this place."""
 
 
-class Answer(Record):
+class ProbeReply(Record):
     """The reply to one probe."""
 
     text: str
     tokens: tuple[Token, ...] = ()
 
 
-def degenerate(answers: Sequence[Answer]) -> str | None:
+def degenerate(answers: Sequence[ProbeReply]) -> str | None:
     """Why these are no answers at all, if most are empty, wordless or one short piece over and over."""
     broken = [answer.text for answer in answers if _is_noise(answer.text)]
     if 2 * len(broken) > len(answers):
@@ -43,7 +43,7 @@ def _is_noise(text: str) -> bool:
     return not any(map(str.isalnum, packed)) or re.fullmatch(r"(.{1,12}?)\1{3,}", packed) is not None
 
 
-def disagreement(baseline: Sequence[Answer], answers: Sequence[Answer], allowed_drift: float) -> str | None:
+def disagreement(baseline: Sequence[ProbeReply], answers: Sequence[ProbeReply], allowed_drift: float) -> str | None:
     """Why the answers are not the baseline's, or None if they pass."""
     if len(answers) != len(baseline):
         return "the probes were not answered"
@@ -58,7 +58,7 @@ def disagreement(baseline: Sequence[Answer], answers: Sequence[Answer], allowed_
     return None
 
 
-def _by_probability(pairs: Sequence[tuple[Answer, Answer]], allowed_drift: float) -> str | None:
+def _by_probability(pairs: Sequence[tuple[ProbeReply, ProbeReply]], allowed_drift: float) -> str | None:
     places = [place for before, after in pairs for place in _shared_places(before, after)]
     for before, after in places:
         # Where the other token is not among the baseline's best, it is at most as likely as the last of them.
@@ -71,7 +71,7 @@ def _by_probability(pairs: Sequence[tuple[Answer, Answer]], allowed_drift: float
     return None
 
 
-def _shared_places(before: Answer, after: Answer) -> Iterator[tuple[Token, Token]]:
+def _shared_places(before: ProbeReply, after: ProbeReply) -> Iterator[tuple[Token, Token]]:
     """The places that follow the same text in both replies."""
     for pair in zip(before.tokens, after.tokens, strict=False):
         yield pair

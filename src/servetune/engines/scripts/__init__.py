@@ -1,15 +1,22 @@
 """Launch scripts. Only the session's own copy is ever patched or run, and every launch runs the same copy."""
 
-from servetune.engines.scripts.commands import ScriptLaunch, Sweep, client_command, extra_arguments, server_command
+from servetune.engines.scripts.commands import (
+    Figures,
+    ScriptLaunch,
+    client_command,
+    extra_arguments,
+    server_command,
+    unread_variables,
+)
 from servetune.engines.scripts.prepare import Contract, PreparedScript, Unrecognised, prepare_script
 from servetune.engines.scripts.results import Result, is_result, read_result
 
 __all__ = [
     "Contract",
+    "Figures",
     "PreparedScript",
     "Result",
     "ScriptLaunch",
-    "Sweep",
     "Unrecognised",
     "client_command",
     "extra_arguments",
@@ -17,4 +24,5 @@ __all__ = [
     "prepare_script",
     "read_result",
     "server_command",
+    "unread_variables",
 ]

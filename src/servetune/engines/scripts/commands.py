@@ -18,7 +18,7 @@ _NOT_INHERITED = ("IS_AGENTIC", "SCENARIO_TYPE", "KV_OFFLOAD_BACKEND", "BENCHMAR
 
 
 @dataclass(frozen=True)
-class Sweep:
+class Figures:
     """The workload in InferenceX's terms. Scripts size the server by it."""
 
     requests: int
@@ -48,7 +48,7 @@ def server_command(
     args: Sequence[str] = (),
     env: Mapping[str, str] | None = None,
     unset_env: Sequence[str] = (),
-    sweep: Sweep | None = None,
+    figures: Figures | None = None,
     source: str | None = None,
 ) -> ScriptLaunch:
     """Pushes the script and this launch's folder, and says how to start the server. Raises LaunchError."""
@@ -57,7 +57,7 @@ def server_command(
     env[variable] = f"{env.get(variable, '')} {extra_arguments(args, script.root / script.cwd)}".strip()
     if source is not None:
         env["SOURCE"] = source
-    command = _command(script, host, folder, "server", {**env, "PORT": str(port), "MODEL": model}, unset_env, sweep)
+    command = _command(script, host, folder, "server", {**env, "PORT": str(port), "MODEL": model}, unset_env, figures)
     if script.contract is Contract.FOREGROUND:
         return ScriptLaunch(command)
     return ScriptLaunch(command, server_log=folder / "detached.log", pid_file=folder / "server.pid")
@@ -70,14 +70,21 @@ def client_command(
     *,
     port: int | str,
     model: str,
-    sweep: Sweep,
+    figures: Figures,
     env: Mapping[str, str] | None = None,
 ) -> ScriptLaunch:
     """The script's own benchmark, against the server on this port. `read_result` reads what it writes."""
     if script.contract is not Contract.MAGPIE:
         raise LaunchError(f"{script.script} has no client phase; only a script that reads MAGPIE_RUN_PHASE has one")
-    command = _command(script, host, folder, "client", {**(env or {}), "PORT": str(port), "MODEL": model}, (), sweep)
+    command = _command(script, host, folder, "client", {**(env or {}), "PORT": str(port), "MODEL": model}, (), figures)
     return ScriptLaunch(command, result=folder / f"{_RESULT}.json")
+
+
+def unread_variables(script: PreparedScript) -> set[str]:
+    """Those that we set just in case, and that no file of the copy mentions."""
+    offered = {"CONC", "ISL", "OSL", "NUM_PROMPTS", "RANDOM_RANGE_RATIO", "KV_OFFLOADING", "SOURCE"}
+    files = [] if script.linked else [path.read_bytes() for path in script.root.rglob("*") if path.is_file()]
+    return {name for name in offered if files and not any(name.encode() in text for text in files)}
 
 
 def extra_arguments(args: Sequence[str], cwd: Path) -> str:
@@ -116,15 +123,15 @@ def _command(
     phase: str,
     env: Mapping[str, str],
     unset_env: Sequence[str],
-    sweep: Sweep | None,
+    figures: Figures | None,
 ) -> Command:
     root = host.push(script.root)
     cwd = posixpath.normpath(posixpath.join(root, script.cwd))
     defaults: dict[str, object] = {}
     fixed: dict[str, str] = {}
-    if sweep:
-        defaults |= {"CONC": sweep.concurrency, "ISL": sweep.input_tokens, "OSL": sweep.output_tokens}
-        defaults |= {"NUM_PROMPTS": sweep.requests, "RANDOM_RANGE_RATIO": 1}
+    if figures:
+        defaults |= {"CONC": figures.concurrency, "ISL": figures.input_tokens, "OSL": figures.output_tokens}
+        defaults |= {"NUM_PROMPTS": figures.requests, "RANDOM_RANGE_RATIO": 1}
     if script.agentic:
         defaults["KV_OFFLOADING"] = "none"
         fixed["IS_AGENTIC"] = "1"
