@@ -13,7 +13,7 @@ import psutil
 import pytest
 import uv
 
-from servetune.agents import Harness, Outcome
+from servetune.agents import CheckState, Harness
 from servetune.blocks.hosts import DockerHost, SshHost
 from servetune.hosts import open_host
 from servetune.spec.hosts import HostSpec
@@ -194,7 +194,7 @@ def test_the_kernel_harness_runs_on_the_host(host, tmp_path):
         trees = {tree: tmp_path / tree for tree in ("reference", "candidate")}
         check = Harness(far, sys.executable).check(json.dumps(case).encode(), **trees, folder=tmp_path / "harness")
 
-    assert check.state is Outcome.PASS, check.reason
+    assert check.state is CheckState.PASS, check.reason
 
 
 def test_hosts_screen_side_by_side_share_a_build_and_keep_a_pair_together(project):
