@@ -1,4 +1,5 @@
 import asyncio
+import gc
 import os
 import signal
 import threading
@@ -151,3 +152,23 @@ def test_a_round_says_when_the_client_was_the_bottleneck(monkeypatch):
     decode = stream._decode
     monkeypatch.setattr(stream, "_decode", lambda payload: time.sleep(0.02) or decode(payload))
     assert play("--token-ms", 0).client_bound
+
+
+def test_a_full_garbage_collection_waits_for_the_rounds_end():
+    full, in_round = [], []
+
+    def note(_, info):
+        if info["generation"] == 2:
+            full.append(info)
+
+    def litter():
+        """How many full collections it takes to make as many lasting objects again as there are."""
+        before = len(full)
+        return [[] for _ in gc.get_objects() * 2] and len(full) - before
+
+    gc.callbacks.append(note)
+    try:
+        play("--token-ms", 100, abort=lambda: in_round.append(litter()) or True)
+        assert (in_round, litter() > 0) == ([0], True)
+    finally:
+        gc.callbacks.remove(note)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor, wait
 
 import aiohttp
 
+from servetune.load.collector import no_full_collection
 from servetune.load.endpoint import Endpoint
 from servetune.load.metrics import Round
 from servetune.load.player import IdleTimer, Span, perform
@@ -36,7 +37,7 @@ def play(
         with asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(timer)) as runner:
             return runner.run(whole_round())
 
-    with ThreadPoolExecutor(1, "load") as thread:
+    with no_full_collection(), ThreadPoolExecutor(1, "load") as thread:
         try:
             running = thread.submit(run)
             while wait([running], POLL_S).not_done and not abort():
