@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN = .venv/bin
 # uv installs in seconds where pip takes minutes. Without bytecode, every start of Prefect would compile it again.
 INSTALL = $(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --constraints constraints.txt
+# For the same reason, the tests cache the bytecode of the checkout itself.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test test-services test-slow lint
 
@@ -9,10 +11,10 @@ demo: .venv/.demo
 	$(BIN)/servetune demo
 
 test: .venv/.dev
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 --dist worksteal
 
 test-services: .venv/.dev
-	$(BIN)/pytest -n 2 -m 'services and not slow'
+	$(BIN)/pytest -n 2 --dist worksteal -m 'services and not slow'
 
 test-slow: .venv/.dev
 	$(BIN)/pytest -m slow

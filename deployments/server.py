@@ -23,6 +23,8 @@ from servetune.workspace import Workspace
 
 log = logging.getLogger(__name__)
 START_TIMEOUT_S = 180
+# `python -m prefect`, with fewer garbage collections, which take a third of the time of its imports.
+_PREFECT = "import gc, runpy; gc.set_threshold(50_000); runpy.run_module('prefect', run_name='__main__')"
 _ONLY_FOR_DEPLOYMENTS = ("SCHEDULER", "LATE_RUNS", "FOREMAN", "PAUSE_EXPIRATIONS", "CANCELLATION_CLEANUP")
 
 
@@ -89,7 +91,7 @@ def _own_server(home: Path, port: int | None) -> Iterator[Server]:
         chosen = _unless_taken(port) if port else host.free_port()
         url, output = f"http://127.0.0.1:{chosen}/api", home / "server.log"
         # Nice, since it may share its cores with the server under test.
-        argv = ["nice", sys.executable, "-m", "prefect", "server", "start", "--host", "127.0.0.1", f"--port={chosen}"]
+        argv = ["nice", sys.executable, "-c", _PREFECT, "server", "start", "--host", "127.0.0.1", f"--port={chosen}"]
         command = Command(argv, _settings(home, login, embedded=port is None) | {"PREFECT_API_URL": url})
 
         def keep(process: Process) -> None:

@@ -121,7 +121,7 @@ def test_the_embedded_server_runs_a_session_and_dies_with_us(project, monkeypatc
     process = project.start("run", project.spec)
     wait_for(project.starts, 180)
     children = psutil.Process(process.pid).children(recursive=True)
-    assert any("prefect" in child.cmdline() for child in children)
+    assert any({"server", "start"} <= set(child.cmdline()) for child in children)
     process.kill()
 
     assert psutil.wait_procs(children, 30)[1] == []

@@ -1,6 +1,9 @@
 """The commands that run a session."""
 
+import gc
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import typer
@@ -66,14 +69,26 @@ def serve(paths: list[Path], port: int, folder: Path, json: bool) -> None:
         run_deployments(runner)
 
 
+@contextmanager
+def _lasting_objects() -> Iterator[None]:
+    """For large imports. Nothing that they make is garbage, and searching it takes a quarter of their time."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _run_flow(workspace: Workspace, spec: Spec, spec_file: Path | None, name: str, json: bool) -> None:
     # Prefect's own log lines still reach its server.
     os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", "CRITICAL")
     os.environ.setdefault("PREFECT_LOGGING_TO_API_WHEN_MISSING_FLOW", "ignore")
     with progress(), prefect_server(workspace):
-        from servetune.flows.run import flush
-        from servetune.flows.session import session
-        from servetune.tasks.outage import require_server
+        with _lasting_objects():
+            from servetune.flows.run import flush
+            from servetune.flows.session import session
+            from servetune.tasks.outage import require_server
 
         require_server()
         try:
