@@ -39,6 +39,8 @@ def test_winners_that_crash_together_are_not_stacked(clash):
     bench, kept = tune(World({"a": 20, "b": 6, "c": 12}, 0.003, crashes=(clash,)), list(map(variant, "abc")))
     assert kept == {"a", "c"}
     assert bench.rulings["b"].verdict == "unmeasured" and "exited with code 1" in bench.rulings["b"].reason
+    scored = [order for order in bench.launches_of("b") if not set(clash.split("+")) <= {c.name for c in order.stack}]
+    assert f"in {len(scored)} screening launch" in bench.rulings["b"].reason
 
 
 def test_a_winner_that_adds_nothing_to_another_is_dropped_and_not_retired():

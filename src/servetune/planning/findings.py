@@ -25,7 +25,8 @@ def screened(search: Search, candidate: Candidate, unpaid: str) -> Ruling:
         if fault:
             reason = f"it ran only with others, and the culprit is not known: {fault.fault}"
         return _ruling(search, candidate, verdict, reason)
-    figure = f"{_figure(own)} in {len(launches)} screening launch{'es' * (len(launches) > 1)}"
+    scored = sum(1 for launch in launches if launch.score)
+    figure = f"{_figure(own)} in {scored} screening launch{'es' * (scored > 1)}"
     bar = f"the bar of {search.lab.budget.keep_pct:g}%"
     if _short(own, search):
         return _ruling(search, candidate, Verdict.NOT_BETTER, f"{figure}, short of {bar}", retires=True)
