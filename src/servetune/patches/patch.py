@@ -4,19 +4,17 @@ import email
 import email.policy
 import json
 import re
-import tomllib
 from collections import Counter
 from collections.abc import Iterable
 from enum import StrEnum
 from pathlib import Path, PurePosixPath
 
-from pydantic import ValidationError
-
 from servetune.errors import BadInput, PatchError
 from servetune.patches.diffs import FileDiff, parse, render
 from servetune.records import Record, digest
+from servetune.spec.files import read_toml
 from servetune.spec.section import Environment, Section, Words
-from servetune.text import printable, read_bytes, read_text
+from servetune.text import printable, read_bytes
 from servetune.variants import Change
 
 LIMIT_MB = 20
@@ -92,7 +90,7 @@ def read_patch(path: Path) -> Patch:
     path = _main_file(path)
     try:
         beside = _beside(path, ".toml")
-        settings = _settings(beside) if beside else PatchSettings()
+        settings = read_toml(beside, PatchSettings) if beside else PatchSettings()
         change = Change(**settings.model_dump(exclude={"root"}))
         if path == beside:
             if change == Change():
@@ -183,14 +181,3 @@ def _beside(path: Path, *suffixes: str) -> Path | None:
 
 def _main_file(path: Path) -> Path:
     return (path.suffix.lower() == ".toml" and path.is_file() and _beside(path, *_DIFF_SUFFIXES)) or path
-
-
-def _settings(path: Path) -> PatchSettings:
-    try:
-        return PatchSettings.model_validate(tomllib.loads(read_text(path, limit_mb=1)))
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        raise BadInput(f"{path}: not valid TOML: {error}") from error
-    except ValidationError as error:
-        first = error.errors()[0]
-        words = [str(path), *map(str, first["loc"][:1]), first["msg"].removeprefix("Value error, ")]
-        raise BadInput(": ".join(words)) from error

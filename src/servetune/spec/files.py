@@ -1,6 +1,8 @@
 """Reads the TOML files that users write, and says in one line what is wrong with them."""
 
+import re
 import tomllib
+import unicodedata
 from pathlib import Path
 from typing import TypeVar
 
@@ -20,11 +22,12 @@ S = TypeVar("S", bound=Section)
 
 
 def read_toml(path: Path, model: type[S]) -> S:
+    text = read_text(path, limit_mb=MOST_MEGABYTES)
     try:
-        table = tomllib.loads(read_text(path, limit_mb=MOST_MEGABYTES))
+        table = tomllib.loads(text)
         too_deep = _deeper_than(table, MOST_LEVELS)
     except tomllib.TOMLDecodeError as error:
-        raise BadInput(f"{path}: not valid TOML: {error}") from error
+        raise BadInput(f"{path}: not valid TOML: {error}{_culprit(text, error)}") from error
     except RecursionError:
         too_deep = True
     if too_deep:
@@ -33,6 +36,16 @@ def read_toml(path: Path, model: type[S]) -> S:
         return model.model_validate(table, context={"folder": path.absolute().parent})
     except ValidationError as error:
         raise BadInput("\n".join(f"{path}: {_explain(problem)}" for problem in error.errors()[:2])) from None
+
+
+def _culprit(text: str, error: tomllib.TOMLDecodeError) -> str:
+    """Names what a paste from a web page or a chat brought along, since it is hard to see."""
+    if not (place := re.search(r"at line (\d+), column (\d+)", str(error))):
+        return ""
+    found = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+    if found == "`":
+        return "; remove the Markdown backticks"
+    return "" if found.isascii() else f"; replace the {unicodedata.name(found, 'character').lower()} there"
 
 
 def _deeper_than(data: object, levels: int) -> bool:
