@@ -40,11 +40,11 @@ def harness_case(handoff: str) -> dict:
     shapes = "\n".join(line for line in handoff.splitlines() if "shapes" in line)
     found = re.search(r"\[\d+, ?(\d+)\].*\[\1\]", shapes)
     width = int(found[1]) if found else SMOLLM2_WIDTH
-    rows = {"shape": ["tokens", width], "dtype": "bfloat16"}
+    rows = {"shape": ["tokens", width], "dtype": "float32"}
     return {
         "function": f"vllm.ir.ops.layernorm:{FUNCTION}",
         "library": "torch",
-        "args": [rows, rows, {"shape": [width], "dtype": "bfloat16"}, 1e-5],
+        "args": [rows, rows, {"shape": [width], "dtype": "float32"}, 1e-5],
         "sizes": {"tokens": [1, 4, 64, 512]},
     }
 

@@ -13,10 +13,11 @@ export VLLM_CPU_KVCACHE_SPACE=${VLLM_CPU_KVCACHE_SPACE:-1}
 # $SOURCE is the session's copy of the source, with its patches. It holds the vllm package.
 [[ -z ${SOURCE:-} ]] || export PYTHONPATH=$SOURCE${PYTHONPATH:+:$PYTHONPATH}
 
+# float32, because a CPU without AVX-512 multiplies bfloat16 several times more slowly.
 exec "$python" -P -m vllm.entrypoints.openai.api_server \
   --model "${MODEL:-HuggingFaceTB/SmolLM2-135M-Instruct}" \
   --host 127.0.0.1 --port "${PORT:-8000}" \
-  --enforce-eager \
+  --enforce-eager --dtype float32 \
   --enable-prompt-tokens-details \
   --max-model-len 4096 \
   --no-enable-prefix-caching \

@@ -27,14 +27,13 @@ import torch
 from vllm.ir.ops import add_norm, fused_add_rms_norm
 torch.manual_seed(0)
 for shape in [(1, 576), (37, 577), (2, 5, 64), (900, 4096)]:
-    x, residual, weight = (8 * torch.randn(size, dtype=torch.bfloat16) for size in (shape, shape, shape[-1]))
+    x, residual, weight = (8 * torch.randn(size) for size in (shape, shape, shape[-1]))
     assert add_norm.supports(x, residual, weight, None)
     # A variance over the whole width is the same sum, and takes the original's path.
     fast, original = (fused_add_rms_norm(x, residual, weight, 1e-5, size) for size in (None, shape[-1]))
     assert torch.equal(fast[1], original[1])
-    torch.testing.assert_close(fast[0], original[0], rtol=2**-6, atol=0)
-    assert (fast[0] != original[0]).float().mean() < 0.002
-for inputs in [(x.float(), residual, weight), (x[::2], residual[::2], weight), (x, residual, None), (x, x[0], weight)]:
+    torch.testing.assert_close(fast[0], original[0], rtol=1e-5, atol=0)
+for inputs in [(x.half(), residual, weight), (x[::2], residual[::2], weight), (x, residual, None), (x, x[0], weight)]:
     assert not add_norm.supports(*inputs, None)
     assert fused_add_rms_norm(*inputs, 1e-5)[0].isfinite().all()
 """

@@ -22,9 +22,9 @@ def _kernel():
 
 
 def _is_plain(tensor):
-    """Real bfloat16 values, in order, in main memory. While torch compiles, tensors hold no values."""
+    """Real float32 values, in order, in main memory. While torch compiles, tensors hold no values."""
     real = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.is_cpu
-    return real and tensor.dtype is torch.bfloat16 and tensor.is_contiguous()
+    return real and tensor.dtype is torch.float32 and tensor.is_contiguous()
 
 
 def supports(x, residual, weight, variance_size):
