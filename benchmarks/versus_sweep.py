@@ -30,7 +30,7 @@ from servetune.spec.workload import Workload
 from servetune.verdicts.estimates import Estimate
 from support.project import Project, wait_for
 
-GRID = {"--flash-attn": ["on", "off"], "--cache-type-k": ["f16", "q8_0"], "--ubatch-size": ["32", "128", "512"]}
+GRID = {"--flash-attn": ["on", "off"], "--cache-type-k": ["f16", "q8_0"], "--ubatch-size": ["128", "512"]}
 WORKLOAD = Workload(requests=4, concurrency=2, input_tokens=192, output_tokens=16)
 PAIRS = 8
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
@@ -46,7 +46,9 @@ def theirs(vllm, serve, folder, host):
     bench += ["--backend", "openai-chat", "--endpoint", "/v1/chat/completions", "--ignore-eos", "--temperature", "0"]
     bench += ["--num-prompts", WORKLOAD.requests, "--max-concurrency", WORKLOAD.concurrency]
     bench += ["--random-input-len", WORKLOAD.input_tokens, "--random-output-len", WORKLOAD.output_tokens]
-    sweep = [vllm, "bench", "sweep", "serve", "--serve-cmd", shlex.join([*serve, "--port", port])]
+    # The sweep kills a server and starts the next at once, which can find the port still taken.
+    serve = ["sh", "-c", 'sleep 1; exec "$@"', "sh", *serve, "--port", port]
+    sweep = [vllm, "bench", "sweep", "serve", "--serve-cmd", shlex.join(serve)]
     sweep += ["--bench-cmd", shlex.join(map(str, bench)), "--after-bench-cmd", "true"]
     sweep += ["--serve-params", str(folder / "grid.json"), "--output-dir", str(folder / "sweep")]
     finished = host.run(Command(sweep, QUIET), timeout_s=7200)
