@@ -72,8 +72,8 @@ class TimedBench(SimulatedBench):
 def planning_s(workspace):
     started = time.process_time()
     remembered = [
-        Earlier(session=book.session, conditions=CONDITIONS, rulings=tuple(book.all(RULING).values()))
-        for book in workspace.books()
+        Earlier(session=session, conditions=CONDITIONS, rulings=tuple(rulings.values()))
+        for session, rulings in workspace.ledger.across(RULING).items()
     ]
     reading_s = time.process_time() - started
     bench = TimedBench(World({"v0": 30}), launches=2 * A_SESSION)

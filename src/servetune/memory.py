@@ -19,7 +19,7 @@ OVERLAPPING = 0.5
 
 def earlier_books(session: Session) -> list[Book]:
     """Oldest first, and as they were when this session first asked: a replay must not meet later verdicts."""
-    until = session.book.once(REMEMBERED, lambda: Moment(at=time.time())).at
+    until = _first_asked(session)
     others = [book for book in session.workspace.books() if book.session != session.id]
     return [Book(book.ledger, book.session, until) for book in others]
 
@@ -37,16 +37,18 @@ def recall(launcher: Launcher) -> Memory:
         workload=digest(observed.workload, session.spec.goal),
     )
     session.book.add(SETTING, ours)
-    retry = session.spec.explore.retry
+    retry, ledger, until = session.spec.explore.retry, session.book.ledger, _first_asked(session)
+    settings, headlines = ledger.across(SETTING, until), ledger.across(HEADLINE, until)
+    rulings = {} if "*" in retry else ledger.across(RULING, until)
     sessions = [
         Earlier(
-            session=book.session,
-            conditions=setting,
-            rulings=() if "*" in retry else tuple(book.all(RULING).values()),
-            stack=_kept(session, book),
+            session=name,
+            conditions=settings[name][""],
+            rulings=tuple(rulings.get(name, {}).values()),
+            stack=_kept(session, headlines.get(name, {}).get("")),
         )
-        for book in earlier_books(session)
-        if (setting := book.get(SETTING))
+        for name in (book.session for book in earlier_books(session))
+        if name in settings
     ]
     return Memory(ours, sessions, retry)
 
@@ -94,7 +96,7 @@ def _patches_kept_last(session: Session) -> list[Patch]:
     """A session that kept nothing, as for want of time, does not end the line."""
     ours = session.spec
     for book in reversed(earlier_books(session)) if ours.server.source else ():
-        if (kept := _kept(session, book)) and (opening := book.get(OPENING)):
+        if (kept := _kept(session, book.get(HEADLINE))) and (opening := book.get(OPENING)):
             theirs = opening.spec
             related = theirs.name == ours.name or theirs.server.source == ours.server.source
             if related and theirs.server.model == ours.server.model:
@@ -102,8 +104,11 @@ def _patches_kept_last(session: Session) -> list[Patch]:
     return []
 
 
-def _kept(session: Session, book: Book) -> Stack:
-    headline = book.get(HEADLINE)
+def _first_asked(session: Session) -> float:
+    return session.book.once(REMEMBERED, lambda: Moment(at=time.time())).at
+
+
+def _kept(session: Session, headline: Headline | None) -> Stack:
     return tuple(member for member in headline.stack if _has_secrets_for(session, member)) if headline else ()
 
 

@@ -51,9 +51,9 @@ class Ledger:
                 connection.execute(sessions.insert().values(id=session, started_at=time.time()))
         return Book(self, session)
 
-    def across(self, topic: Topic[R]) -> dict[str, dict[str, R]]:
+    def across(self, topic: Topic[R], until: float | None = None) -> dict[str, dict[str, R]]:
         """By session and then by key, in one query. A session without such entries is absent."""
-        return self._read(topic, entries.c.topic == topic.name)
+        return self._read(topic, _written(topic, until))
 
     def close(self) -> None:
         self._engine.dispose()
@@ -126,8 +126,7 @@ class Book:
         with self._lock:
             if any(row["topic"] == topic.name for row in self._deferred):
                 self._flush()
-        in_time = sa.true() if self._until is None else entries.c.at <= self._until
-        return (entries.c.session == self.session) & (entries.c.topic == topic.name) & in_time
+        return (entries.c.session == self.session) & _written(topic, self._until)
 
     def _row(self, topic: Topic[R], record: R, key: str) -> dict[str, object]:
         body = record.model_dump_json()
@@ -137,6 +136,10 @@ class Book:
         with self.ledger._transaction() as connection:
             connection.execute(entries.insert(), self._deferred)
         self._deferred.clear()
+
+
+def _written(topic: Topic[R], until: float | None) -> sa.ColumnElement[bool]:
+    return (entries.c.topic == topic.name) & (sa.true() if until is None else entries.c.at <= until)
 
 
 def _storable(key: str) -> str:
