@@ -27,8 +27,10 @@ def earlier_books(session: Session) -> list[Book]:
 def recall(launcher: Launcher) -> Memory:
     """Records what this session's verdicts hold for, and gathers those of the others."""
     session, observed = launcher.session, launcher.conditions
+    server = session.spec.server
     ours = Setting(
-        model=observed.model,
+        # Flags mean nothing to another engine. Where the spec names no model, the server stands for it.
+        model=digest(server.engine, observed.model if server.model else (observed.program, server.script)),
         hardware=observed.hardware.identity,
         # Behind a script, only the running server can tell its version.
         build=digest(observed.build, launcher.reference and launcher.reference.launch.engine_version),

@@ -67,8 +67,50 @@ def test_a_failed_final_comparison_takes_its_keeps_back():
     tuner.try_one(patch("fix"))
     world.gains.clear()
     headline = tuner.conclude()
-    assert (headline.gain_pct, headline.stack, len(headline.overturned)) == (0, (), 2)
+    assert (headline.gain_pct, headline.stack) == (0, ())
     assert set(bench.verdicts().values()) == {"inconclusive"}
+
+
+def test_a_baseline_launch_that_failed_a_gate_makes_no_gain():
+    cut = {"score": 60.0, "refusal": "2 of 5 requests failed"}
+    world = World({}, QUIET, edit=lambda names, number: cut if not names and number > 3 else {})
+    world.gains["lucky"] = 20
+    bench = SimulatedBench(world)
+    headline = bench.tune([variant("lucky")])
+    assert (headline.stack, bench.verdicts()) == ((), {"lucky": "unmeasured"})
+    assert min(headline.scores) > 90
+
+
+def test_a_kept_stack_that_fails_later_must_prove_itself_again():
+    world = World({"fast": 20, "fix": 10}, QUIET)
+    bench = SimulatedBench(world)
+    tuner = bench.tuner()
+    tuner.explore([variant("fast")])
+    world.edit = lambda names, _: {"refusal": "its answers differ"} if names == {"fast"} else {}
+    tuner.try_one(patch("fix"))
+    assert tuner.conclude().stack == ()
+    assert "its answers differ" in bench.rulings["fast"].reason
+
+
+@pytest.mark.parametrize("hosts", [2, 4, 8])
+def test_a_deadline_on_several_hosts_leaves_the_final_comparison_its_rounds(hosts):
+    for minutes in range(6, 24):
+        bench = SimulatedBench(World({"fast": 30, "fix": 30}, 0.02), hosts=hosts, minutes=minutes)
+        headline = bench.tune([variant("fast")], [patch("fix")])
+        assert "the budget ended" not in headline.reason, minutes
+    assert kept(headline) == {"fast", "fix"}
+
+
+def test_what_fails_only_in_company_is_not_retired():
+    world = World({"q8": 20, "late": -20, "p": 0}, QUIET, wrong=("q8+p",))
+    bench = SimulatedBench(world, keep_pct=5)
+    tuner = bench.tuner()
+    tuner.explore([variant("q8").model_copy(update={"changes_numerics": True})])
+    assert (tuner.try_one(patch("p")).verdict, bench.rulings["p"].retires) == ("refused", False)
+
+    world.edit = lambda names, _: {"score": 150.0} if "late" in names and bench.orders[-1].role != "confirm" else {}
+    (ruling,) = tuner.explore([variant("late")])
+    assert (ruling.verdict, "fresh pairs" in ruling.reason, ruling.retires) == ("not_better", True, False)
 
 
 def test_row_15_a_value_that_crashes_is_launched_once():
@@ -225,7 +267,7 @@ def test_a_ruling_is_given_as_soon_as_a_candidate_is_launched():
     bench.tune([variant("fast")])
     assert [ruling.verdict for ruling in bench.history] == ["unconfirmed", "kept"]
     standing = bench.standings[-1]
-    assert 1 < standing.noise_pct < 4 and 0 < standing.detectable_pct < 5 and standing.stack == standing.best
+    assert 1 < standing.noise_pct < 4 and 0 < standing.detectable_pct < 5
 
 
 def test_four_hosts_screen_in_a_quarter_of_the_time():

@@ -75,10 +75,8 @@ class Standing(Record):
     """The smallest gain that the budget confirms four times in five. None if it cannot pay for pairs."""
     stack: Stack = ()
     """What has been kept so far."""
-    best: Stack = ()
-    """What looks best so far, confirmed or not."""
     best_gain_pct: float | None = None
-    """Its gain over the baseline, for showing progress and for nothing else."""
+    """The gain of what looks best so far, confirmed or not. It shows progress, and decides nothing."""
 
 
 class Bench(Protocol):

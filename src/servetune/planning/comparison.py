@@ -83,7 +83,7 @@ class Comparison:
         return self._outcome(Verdict.INCONCLUSIVE, f"{self._figure()}: too noisy to tell from {self._the_bar()}")
 
     def _affordable(self) -> int:
-        return (self.lab.left - self.reserve) // 2
+        return (self.lab.left - self.reserve) // self.lab.batch * self.lab.batch // 2
 
     def _collect(self, wanted: int, between: Callable[[], object]) -> Trial | None:
         """Runs pairs until there are enough, or no more can be had. Returns a launch that rules the new stack out."""
@@ -94,7 +94,7 @@ class Comparison:
                 spare = self.run_again < FEWEST_PAIRS and self._affordable() >= wanted - len(self.pairs)
                 if _stalled((new, old)) and spare:
                     self.run_again += 1
-                elif new.score and old.score:
+                elif new.score and old.score and not old.fault:
                     self.pairs.append((new, old))
             between()
             if self._failures(self.old) > 2:
@@ -102,7 +102,8 @@ class Comparison:
         return None
 
     def _failures(self, stack: Stack) -> int:
-        return sum(not launch.score for launch in self.lab.launches[self._start :] if launch.order.stack == stack)
+        own = [launch for launch in self.lab.launches[self._start :] if launch.order.stack == stack]
+        return sum(bool(launch.fault or not launch.score) for launch in own)
 
     def _hopeless(self, estimate: Estimate) -> bool:
         """Whether even a hopeful reading would fail at the last look. Giving up never adds a false claim."""

@@ -21,12 +21,21 @@ class Contest:
         self.confirmations: list[Judgement] = []
         """Those that came to a look, and so took a chance of a false claim."""
         self._guarded = guarded
+        self._kept_at = 0
+        """How many launches there were when the stack last changed."""
 
     @property
     def proof(self) -> Judgement | None:
-        """The confirmation that can be the headline. Only the first can, so that chances of error never add up."""
+        """The confirmation that can be the headline. Only the first can, so that chances of error never add up.
+
+        It no longer stands once the kept stack has failed a gate or crashed twice, as it may in later launches.
+        """
         kept = [outcome.verdict is Verdict.KEPT for outcome in self.confirmations]
-        return self.confirmations[0] if kept[:1] == [True] and sum(kept) == 1 else None
+        if kept[:1] != [True] or sum(kept) > 1:
+            return None
+        faulty = [each for each in self.lab.launches[self._kept_at :] if each.fault]
+        own = [each for each in faulty if each.order.stack == self.field.stack]
+        return None if len(own) > 1 or any(each.sample.refusal for each in own) else self.confirmations[0]
 
     @property
     def on_target(self) -> bool:
@@ -77,7 +86,7 @@ class Contest:
         if outcome.verdict is Verdict.KEPT:
             for member in (member for member in field.stack if member not in new):
                 field.overturn(member, Verdict.NOT_BETTER, f"kept until {findings.names(step)} did better in its place")
-            field.stack = new
+            field.stack, self._kept_at = new, len(self.lab.launches)
         self.review()
         return outcome.verdict
 
@@ -96,7 +105,6 @@ class Contest:
             noise_pct=noise and 100 * noise,
             detectable_pct=percent(detectable(noise, pairs)) if noise and pairs >= FEWEST_PAIRS else None,
             stack=self.field.stack,
-            best=best,
             best_gain_pct=search.gain(best, ()).gain_pct if best else None,
         )
         self.lab.bench.note(standing)

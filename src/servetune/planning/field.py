@@ -68,9 +68,8 @@ class Field:
         self.open.remove(ruling.candidate)
         self.rule(ruling)
 
-    def overturn(self, kept: Candidate, verdict: Verdict, reason: str) -> Ruling:
+    def overturn(self, kept: Candidate, verdict: Verdict, reason: str) -> None:
         self.rule(self.rulings[kept.name].model_copy(update={"verdict": verdict, "reason": reason}))
-        return self.rulings[kept.name]
 
     def _exclude(self, a: Candidate, b: Candidate) -> bool:
         """Two values of one axis, or two variants of which one overrides or contains the other."""

@@ -3,7 +3,7 @@
 from servetune.planning.comparison import GUARD_PCT, Judgement
 from servetune.planning.lab import Trial
 from servetune.planning.search import EARNED, Search
-from servetune.variants import Candidate, Stack
+from servetune.variants import Candidate, Kind, Stack
 from servetune.verdicts import Ruling, Verdict
 from servetune.verdicts.estimates import Estimate
 
@@ -53,7 +53,7 @@ def faulted(search: Search, candidate: Candidate, launch: Trial) -> Ruling:
     reason = launch.fault or ""
     if (own := search.own_gain(candidate)) and own.mean >= search.bar:
         reason = f"measured {own.gain_pct:+.1f}%, but {reason}"
-    return _ruling(search, candidate, launch.verdict, reason, retires=launch.sample.wrong_answers)
+    return _ruling(search, candidate, launch.verdict, reason, retires=_wrong_by_itself(candidate, launch))
 
 
 def lopsided(search: Search, candidate: Candidate, figure: str) -> Ruling:
@@ -70,6 +70,8 @@ def compared(search: Search, step: Stack, candidate: Candidate, outcome: Judgeme
         part = f"; its own part is about {_figure(own)}" if own else ""
         return _ruling(search, candidate, outcome.verdict, f"together with {others}, {outcome.reason}{part}")
     gain = outcome.estimate or own
+    by_itself = not search.field.stack or candidate.kind is not Kind.VARIANT  # a patch is never tried off the stack
+    short = outcome.verdict is Verdict.NOT_BETTER and by_itself
     return Ruling(
         candidate=candidate,
         verdict=outcome.verdict,
@@ -77,7 +79,7 @@ def compared(search: Search, step: Stack, candidate: Candidate, outcome: Judgeme
         gain_pct=gain.gain_pct if gain else None,
         interval_pct=outcome.interval_pct,
         launches=outcome.launches,
-        retires=outcome.verdict is Verdict.NOT_BETTER or bool(outcome.fault and outcome.fault.sample.wrong_answers),
+        retires=short or bool(outcome.fault and _wrong_by_itself(candidate, outcome.fault)),
     )
 
 
@@ -92,6 +94,12 @@ def _ruling(search: Search, candidate: Candidate, verdict: Verdict, reason: str,
         launches=tuple(launch.sample.launch for launch in _launches(search, candidate)),
         retires=retires,
     )
+
+
+def _wrong_by_itself(candidate: Candidate, launch: Trial) -> bool:
+    """Drift from the baseline adds up, so company that may have drifted too shares the blame."""
+    company = [member for member in launch.order.stack if member != candidate]
+    return launch.sample.wrong_answers and not any(each.changes_numerics or each.change.patch for each in company)
 
 
 def _launches(search: Search, candidate: Candidate) -> list[Trial]:

@@ -1,5 +1,6 @@
 """The session's launches so far, and the one way to order more."""
 
+import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -60,6 +61,14 @@ class Lab:
         if any(launch.sample.out_of_time for launch in self.launches):
             return 0
         return affordable(self.purse, self.budget.minutes)
+
+    @property
+    def batch(self) -> int:
+        """The launches that pairs are paid for in. By the clock, one pair costs as much as one on every host."""
+        return 2 if self.left == self.purse.launches_left else 2 * self.purse.hosts
+
+    def price(self, pairs: int) -> int:
+        return math.ceil(2 * pairs / self.batch) * self.batch
 
     def read_purse(self) -> None:
         self.purse = self.bench.purse()

@@ -12,7 +12,6 @@ from servetune.variants import Candidate, Stack
 from servetune.verdicts import Verdict
 from servetune.verdicts.estimates import FEWEST_PAIRS
 
-ONE_COMPARISON = 2 * FEWEST_PAIRS
 FEW = 4
 """So many candidates are each launched alone, even if that leaves nothing for pairs."""
 WAVE = 64
@@ -83,9 +82,9 @@ class Phase:
         while not contest.on_target:
             self._race(leave)
             if step := contest.guarded_step():
-                if (free := self._for_pairs(step) - leave) < ONE_COMPARISON:
+                if (free := self._for_pairs(step) - leave) < self._least:
                     final = self.contest.lab.left - self.held - self._for_pairs(step)
-                    return contest.lab.too_dear("confirming it on fresh pairs", ONE_COMPARISON + final, free + final)
+                    return contest.lab.too_dear("confirming it on fresh pairs", self._least + final, free + final)
                 verdict = contest.confirm(step, free, between=lambda: self._listen(closing=True))
                 if verdict not in (Verdict.INCONCLUSIVE, Verdict.NOT_BETTER):
                     continue
@@ -96,7 +95,7 @@ class Phase:
     def _race(self, leave: int) -> None:
         """Launches what waits, then whatever best settles the choice, for as long as pairs can still be paid for."""
         contest, field = self.contest, self.contest.field
-        most_for_pairs = max(ONE_COMPARISON, (self.spare - leave) * 3 // 5)
+        most_for_pairs = max(self._least, (self.spare - leave) * 3 // 5)
         raced = 0
         while not contest.target_in_sight:
             self._listen()
@@ -105,7 +104,7 @@ class Phase:
                 stacks = self.queue.take(min(self.spare, 1 if hosts == 1 else 2 * hosts))
             else:
                 pairs = search.pairs_needed(field.stacked(search.step), field.stack) if search.step else FEWEST_PAIRS
-                free = self._for_pairs(search.step) - leave - min(most_for_pairs, 2 * pairs)
+                free = self._for_pairs(search.step) - leave - min(most_for_pairs, contest.lab.price(pairs))
                 most_raced = len(field.open) * (2 if field.crowded else 1) + 2
                 stacks = search.next_stacks(min(hosts, free, most_raced - raced))
                 raced += len(stacks)
@@ -133,14 +132,20 @@ class Phase:
     @property
     def _room(self) -> int:
         """The launches that first looks may use, so that a winner can still be confirmed."""
-        return max(0, self.spare - ONE_COMPARISON)
+        return max(0, self.spare - self._least)
+
+    @property
+    def _least(self) -> int:
+        """The price of the shortest comparison."""
+        return self.contest.lab.price(FEWEST_PAIRS)
 
     def _for_pairs(self, step: Stack) -> int:
         """The launches that confirming a step may use, so that the final comparison is paid for if it is kept."""
         return self.contest.lab.left - self.held - (self._final_price(step) if self.contest.confirmations else 0)
 
     def _final_price(self, step: Stack) -> int:
-        return 2 * min(FINAL_PAIRS, self.contest.search.pairs_needed(self.contest.field.stacked(step), ()))
+        contest = self.contest
+        return contest.lab.price(min(FINAL_PAIRS, contest.search.pairs_needed(contest.field.stacked(step), ())))
 
     @property
     def _target_met(self) -> str:

@@ -6,12 +6,13 @@ from servetune.planning.bench import Bench, Role
 from servetune.planning.contest import Contest
 from servetune.planning.lab import Lab
 from servetune.planning.memory import Memory, Recall
-from servetune.planning.phase import ONE_COMPARISON, Phase
+from servetune.planning.phase import Phase
 from servetune.planning.queue import Inbox, Queue
 from servetune.planning.shares import PROOF_LAUNCHES, held_back
 from servetune.spec.budget import Budget
 from servetune.variants import Candidate, Kind, Stack
 from servetune.verdicts import Headline, Ruling, Verdict
+from servetune.verdicts.estimates import FEWEST_PAIRS
 
 
 class Tuner:
@@ -48,7 +49,7 @@ class Tuner:
     def baseline(self) -> None:
         """Launches the baseline, and up to twice more to learn the noise."""
         self._contest.screen([()], Role.BASELINE)
-        if repeats := min(2, self._lab.left // ONE_COMPARISON):
+        if repeats := min(2, self._lab.left // self._lab.price(FEWEST_PAIRS)):
             self._contest.screen([()] * repeats, Role.BASELINE)
         self._set_aside = min(self._set_aside, self._lab.left // 2)
 
@@ -98,10 +99,11 @@ class Tuner:
                 scores=self._scores(),
             )
         reason = f"the final comparison failed: {final.reason}"
-        overturned = tuple(self._field.overturn(member, Verdict.INCONCLUSIVE, reason) for member in stack)
+        for member in stack:
+            self._field.overturn(member, Verdict.INCONCLUSIVE, reason)
         self._field.stack = ()
         contest.review()
-        return Headline(reason=reason, launches=final.launches, overturned=overturned, scores=self._scores())
+        return Headline(reason=reason, launches=final.launches, scores=self._scores())
 
     def _phase(self, kind: Kind, inbox: Inbox | None = None) -> Phase:
         self._lab.read_purse()
@@ -110,4 +112,5 @@ class Tuner:
         return Phase(self._contest, Queue(self._lab, self._field, self._recall), held, inbox)
 
     def _scores(self) -> tuple[float, ...]:
-        return tuple(each.score for each in self._lab.launches if each.order.stack == self.stack and each.score)
+        sound = [each for each in self._lab.launches if each.order.stack == self.stack and not each.fault]
+        return tuple(each.score for each in sound if each.score)

@@ -41,5 +41,3 @@ class Headline(Record):
     reason: str
     scores: tuple[float, ...] = ()
     """Of the launches of the final stack, or of the baseline if the defaults stand."""
-    overturned: tuple[Ruling, ...] = ()
-    """The keeps that a failed final comparison took back. The bench has been given these too."""
