@@ -108,7 +108,7 @@ def test_a_winner_over_a_limit_is_refused(project):
     assert row(report, "late start").gain_pct > 0
 
 
-@pytest.mark.parametrize(("then", "why"), [("print(0.5)", "scores it 0.5"), ("print('done')", "gave no score")])
+@pytest.mark.parametrize(("then", "why"), [("print(0.5)", "scores it 0.5"), ("print('0.4 ± 0.95')", "gave no score")])
 def test_the_users_evaluation_gates_a_keep(project, then, why):
     script = f"import os\nif os.path.exists('once'): {then}\nelse: open('once', 'w'); print('accuracy: 0.9')"
     report = project.write(variants={"fast": "--speed 2"}, quality={"command": [sys.executable, "-c", script]}).run()

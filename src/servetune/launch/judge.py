@@ -29,7 +29,7 @@ def unfit_baseline(spec: Spec, launch: Launch, detail: Detail) -> str | None:
     if launch.score is None:
         return "its round has no score, since no output tokens were counted"
     if spec.quality.command and launch.eval_score is None:
-        return "quality.command failed, or printed no score on its last line; see evaluation.log"
+        return "quality.command failed, or its last line does not hold exactly one number; see evaluation.log"
     if spec.workload.agentic and _cache_is_off(metrics, detail):
         return "its prefix cache is off, so an agentic workload would compute every conversation again at each turn"
     return None
@@ -46,10 +46,11 @@ def judged(spec: Spec, launch: Launch, detail: Detail, reference: Reference, *, 
     if evaluated:
         wrong = wrong or _lower_score(spec, launch.eval_score, reference.launch.eval_score)
     both_finished = launch.outcome is reference.launch.outcome is Outcome.COMPLETE
+    unlike = gates.not_comparable(metrics, usual) if both_finished else gates.short_replies(metrics, usual)
     refusal = (
         failed
         or (wrong and f"it failed the quality gate: {wrong}")
-        or (gates.not_comparable(metrics, usual) if both_finished else None)
+        or unlike
         or gates.broken_limit(metrics, spec.limits)
     )
     told = bool(detail.answers) and not (evaluated and launch.eval_score is None)

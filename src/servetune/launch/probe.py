@@ -94,7 +94,10 @@ def _token(place: _Logprob) -> Token:
 
 
 def evaluate(server: Server) -> float | None:
-    """The score that the user's own evaluation prints on its last line. None if it fails or prints none."""
+    """The score that the user's own evaluation prints on its last line. None if it fails or prints none.
+
+    Of several numbers, such as a score and its error, none is taken: the wrong one would pass any model.
+    """
     session, quality = server.session, server.session.spec.quality
     fields = {"url": server.endpoint.url, "model": server.endpoint.model}
     argv = [session.secrets.unseal(fill(word, fields)) for word in quality.command]
@@ -105,4 +108,4 @@ def evaluate(server: Server) -> float | None:
     server.check()
     last_line = finished.output.strip().rpartition("\n")[2]
     numbers = re.findall(r"(?<![\w.])-?\d*\.?\d+(?:[eE][+-]?\d+)?", last_line)
-    return float(numbers[-1]) if numbers and finished.exit_code == 0 else None
+    return float(numbers[0]) if len(numbers) == 1 and finished.exit_code == 0 else None

@@ -39,3 +39,13 @@ def not_comparable(metrics: Metrics, baseline: Metrics) -> str | None:
             if abs(mean / usual - 1) > tolerance:
                 return f"not comparable: its {what} average {mean:.0f} tokens, and the baseline's {usual:.0f}"
     return None
+
+
+def short_replies(metrics: Metrics, baseline: Metrics) -> str | None:
+    """A truncated round played other requests, so all that compares is how much each gave of what was asked."""
+    if not (metrics.output_tokens and metrics.asked_tokens and baseline.output_tokens and baseline.asked_tokens):
+        return None
+    share, usual = metrics.output_tokens / metrics.asked_tokens, baseline.output_tokens / baseline.asked_tokens
+    if usual == 1 and share < 1 - _EXACT:
+        return f"not comparable: its replies have {share:.0%} of the tokens asked for, and the baseline's all"
+    return None
