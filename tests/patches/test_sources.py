@@ -107,9 +107,8 @@ def test_an_installed_package_imports_from_its_patched_copy(tmp_path, source, mo
     compileall.compile_dir(site, quiet=1, invalidation_mode=compileall.py_compile.PycInvalidationMode.UNCHECKED_HASH)
     monkeypatch.setenv("PYTHONPATH", str(site))
     sources = Sources("package:fast", tmp_path / "sources")
-    text = diff("python/fast/__init__.py", SERVER, SERVER.replace("= 5\n", "= 6\n")) + diff(
-        "python/tests/t.py", "a\n", "b\n"
-    )
+    text = diff("python/fast/__init__.py", SERVER, SERVER.replace("= 5\n", "= 6\n"))
+    text += "".join(diff(path, "a\n", "b\n") for path in ("python/tests/t.py", "test/srt/t.py", "README.md"))
     tree = sources.tree([patch_from_text("upstream", text)])
     env = {"PYTHONPATH": str(tree.pythonpath[0])}
     assert subprocess.check_output([sys.executable, "-c", "import fast; print(fast.setting_5)"], env=env) == b"6\n"
@@ -194,7 +193,7 @@ def test_an_agents_patch_is_all_that_it_left_changed(tmp_path, source):
         write(work.path, {"lib/op.c": "c\n", "lib/__pycache__/u.pyc": "x", "x.log": "x", "weights": WEIGHTS * 2})
         (work.path / "server.py").unlink()
         edits = work.edits("agent", allowed=["lib/"])
-    assert (edits.outside, edits.left_out, work.path.exists()) == (("server.py",), ("weights",), False)
+    assert (edits.outside, "weights" in edits.patch.diff, work.path.exists()) == (("server.py",), False, False)
     assert {path: data for path, (data, _) in contents(sources.tree([*kept, edits.patch]).source).items()} == {
         ".gitignore": b"*.log\n",
         "lib/op.c": b"c\n",

@@ -75,6 +75,15 @@ def _stripped(path: str, strip: int) -> str:
     return "/".join(PurePosixPath(path).parts[strip:])
 
 
+def _top(path: str, strip: int) -> str:
+    return _stripped(path, strip).partition("/")[0]
+
+
+def _is_installed(path: str, strip: int) -> bool:
+    """Tests and docs may lie beside the package or above it: SGLang has python/sglang and test."""
+    return not any(_NOT_INSTALLED.match(_stripped(path, level)) for level in range(strip + 1))
+
+
 def _level(files: Sequence[FileDiff], root: Root, folder: Path) -> tuple[int, bool]:
     """The strip level, and whether the root has what the patch names at that level."""
     parts = [PurePosixPath(path).parts for file in files for path in file.paths]
@@ -105,17 +114,17 @@ def _try(files: Sequence[FileDiff], root: Root, folder: Path, strip: int, reposi
     def result(state: State, detail: str, files: Sequence[FileDiff] = ()) -> Placed:
         return Placed(Grounding(state=state, detail=printable(detail), root=root.name, strip=strip), files)
 
+    note = ""
+    if root.package:
+        outside = [file for file in files if root.package not in (_top(path, strip) for path in file.paths)]
+        files = [file for file in files if file not in outside]
+        if needed := [file.paths[-1] for file in outside if not files or _is_installed(file.paths[-1], strip)]:
+            name = _stripped(needed[0], min(strip, 1)) or needed[0]
+            return result(State.STALE, f"{name} is not part of the installed package {root.name}")
+        note = f", without {len(outside)} of its files that are not installed, such as tests" if outside else ""
     if short := [path for file in files for path in file.paths if not _stripped(path, strip)]:
         return result(State.STALE, f"{short[0]} is not in {root.name}")
     files = [_moved(file, folder, strip) for file in files]
-    note = ""
-    if root.package:
-        outside = [file for file in files if file.paths[-1].split("/")[1] != root.package]
-        files = [file for file in files if file not in outside]
-        needed = [file for file in outside if not files or not _NOT_INSTALLED.match(file.paths[-1][2:])]
-        if needed:
-            return result(State.STALE, f"{needed[0].paths[-1][2:]} is not part of the installed package {root.name}")
-        note = f", without {len(outside)} of its files that are not installed, such as tests" if outside else ""
     for file in files:
         if link := _link_out(file, folder):
             return result(State.UNSAFE, f"{link} is, or lies behind, a link out of the tree")

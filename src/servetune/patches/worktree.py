@@ -1,6 +1,5 @@
 """A disposable copy of a source for an agent, and the patch that it leaves there."""
 
-import filecmp
 import fnmatch
 import os
 import shutil
@@ -39,8 +38,6 @@ class Edits:
     """None if nothing changed."""
     outside: tuple[str, ...]
     """The patch's paths that are not among the allowed ones."""
-    left_out: tuple[str, ...]
-    """New or changed binaries of over a megabyte, which no patch carries."""
 
 
 @dataclass(frozen=True)
@@ -74,11 +71,7 @@ class Worktree:
         return Edits(
             patch=patch_from_text(name, diff, change, root=self.pristine.name) if paths else None,
             outside=tuple(path for path in paths if allowed and not any(_within(path, each) for each in allowed)),
-            left_out=tuple(sorted(path for path in heavy if not self._unchanged(path))),
         )
-
-    def _unchanged(self, path: str) -> bool:
-        return (self.pristine / path).is_file() and filecmp.cmp(self.pristine / path, self.path / path)
 
 
 @contextmanager
