@@ -1,11 +1,10 @@
 """The session as a work pool runs it."""
 
-from pathlib import Path
-
 from prefect import flow
 
 from servetune.flows.session import session
 from servetune.spec.files import load_spec
+from servetune.text import expanded
 
 
 @flow(name="session", persist_result=False)
@@ -16,6 +15,6 @@ def session_from_file(spec_file: str, workspace: str = "") -> str:
         spec_file: The spec's path on the worker.
         workspace: The folder for the logs and the reports, on the worker. By default, .servetune beside the spec.
     """
-    path = Path(spec_file).expanduser().absolute()
+    path = expanded(spec_file).absolute()
     # A worker starts us in a folder that it deletes afterwards.
-    return session.fn(load_spec(path), str(path), str(path.parent / Path(workspace or ".servetune").expanduser()))
+    return session.fn(load_spec(path), str(path), str(path.parent / expanded(workspace or ".servetune")))

@@ -60,15 +60,15 @@ def _find_agents(run: Run) -> None:
     kernel_key, agents_key = load_key(spec.kernel.credentials), load_key(spec.agents.credentials)
     agents.preflight(spec.kernel, spec.agents, here, kernel_key=kernel_key, agents_key=agents_key)
     run.kernel_agent = agents.kernel_agent(spec.kernel, here, kernel_key)
-    run.adviser = agents.adviser(spec.agents, here, agents_key)
+    run.adviser = agents.adviser(spec.agents, here, agents_key, run.session.stopping)
 
 
 def _set_the_stage(session: Session, measured: bool) -> Stage:
     spec, server = session.spec, session.spec.server
     python = prepare.install_torch(session) if spec.install.packages else ""
     ours_to_start = not (server.script or server.command)
-    if server.engine in ("vllm", "sglang") and not python and (ours_to_start or interpreter(spec) != "python3"):
-        prepare.check_torch(session)
+    if server.engine in ("vllm", "sglang") and (python or ours_to_start or interpreter(spec) != "python3"):
+        prepare.check_torch(session, python)
     script = prepare.patch_launch_script(session) if server.script else None
     sources = prepare.snapshot_sources(session, python or interpreter(spec), measured) if server.source else None
     stage = Stage(session, Rig(spec, session.home, session.secrets, python=python, script=script, sources=sources))

@@ -30,13 +30,13 @@ def kernel_agent(run: Run) -> None:
     brief = Brief(context=context(run.launcher, run.tuner.stack), evidence=render_markdown(evidence))
     targets = evidence.targets[: kernel.targets] or (None,)
     tree = run.rig.tree(run.rig.config(run.tuner.stack))
-    source = tree.source if tree else session.home
+    folder = session.folder / "handoff"
     handoff = agents.write_handoff(
-        session.folder / "handoff",
+        folder,
         brief.model_copy(update={"target": targets[0]}),
         kernel,
-        worktree=source,
-        reference=source,
+        worktree=folder / "worktree",
+        reference=tree.source if tree else folder / "reference",
         python=run.rig.python,
         minutes=kernel.attempt_minutes,
     )
@@ -90,6 +90,8 @@ def _work_on(run: Run, agent: Agent, target: str, brief: Brief) -> None:
             return
         name, config = f"{target}.{number}", rig.config(run.tuner.stack)
         env = {key: rig.secrets.unseal(value) for key, value in {**rig.engine.quiet_env, **config.env}.items()}
+        # JIT caches of its own, or what the harness builds of a patch could be loaded by the server without it.
+        jit = run.launcher.stage.jit_home(config.model_copy(update={"patches": (*config.patches, name)}), host)
         work = partial(
             agents.attempt,
             agent,
@@ -98,7 +100,7 @@ def _work_on(run: Run, agent: Agent, target: str, brief: Brief) -> None:
             session.spec.kernel,
             sources=rig.sources,
             stack=rig.patches_of(config),
-            harness=agents.Harness(host, rig.python, env, session.seconds_for(900)),
+            harness=agents.Harness(host, rig.python, rig.activated(jit.env | env, host), session.seconds_for(900)),
             folder=session.folder / "agents" / name,
             minutes=session.seconds_for(60 * minutes) / 60,
             seen=seen,

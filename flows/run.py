@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -14,7 +15,7 @@ from prefect.runtime import flow_run
 
 from servetune.agents import Agent
 from servetune.blocks.hosts import resolve
-from servetune.errors import ServetuneError
+from servetune.errors import BadInput, ServetuneError
 from servetune.launch.launcher import Launcher
 from servetune.launch.rig import Rig
 from servetune.ledger.entries import PHASE, Phase, PhaseStatus, Status
@@ -55,6 +56,8 @@ _current: ContextVar[Run] = ContextVar("run")
 
 def name_of(spec: Spec, given_id: str) -> str:
     """A new session is named after its flow run, so a retry of that run continues it."""
+    if not re.fullmatch(r"[\w-]*", given_id):
+        raise BadInput(f"session_id: {given_id!r} is no session's id; `servetune sessions` lists them")
     return given_id or session_id(spec.name, str(flow_run.id))
 
 
@@ -98,7 +101,7 @@ def phase(body: Callable[[Run], None]) -> Flow[[Phase | None], Phase]:
         run = _current.get()
         run.session.phase = name
         end = functools.partial(_end, run.session, name)
-        end(PhaseStatus.FAILED, "it did not finish")
+        end(PhaseStatus.FAILED, "it has not finished")
         try:
             with heartbeat():
                 body(run)

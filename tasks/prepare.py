@@ -35,11 +35,16 @@ def install_torch(session: Session) -> str:
 
 
 @plain
-def check_torch(session: Session) -> None:
-    """Stops the session for a torch that cannot serve. A script or command brings its own, so there it only advises."""
+def check_torch(session: Session, installed: str) -> None:
+    """Stops the session for a torch that cannot serve. A script or command brings its own, so there it only advises.
+
+    `installed` is the managed venv's interpreter, if any. That has passed its gate, and the driver is still to check.
+    """
     server = session.spec.server
-    found = diagnose(session.hosts[0], interpreter(session.spec))
-    if found.torch.state is TorchState.OK:
+    found = diagnose(session.hosts[0], installed or interpreter(session.spec))
+    if installed or found.torch.state is TorchState.OK:
+        for problem in found.problems:
+            session.warn(f"{found.host}: {problem}")
         return
     problem = "; ".join([f"torch on {found.python} is {found.torch.state}: {found.torch.detail}", *found.problems])
     if server.script or server.command or found.torch.state is TorchState.UNDETERMINED:

@@ -1,6 +1,7 @@
 """A session in progress: its spec, its part of the ledger, its hosts and its clock."""
 
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator, Sequence
@@ -55,7 +56,7 @@ class Session:
     def holding_hosts(self, specs: Sequence[HostSpec]) -> Iterator[None]:
         """Holds every host's lane, and stops all that runs on them at the end. Time spent waiting is not charged."""
         named = map(Path, (self.spec.server.model, self.spec.install.wheels))
-        shared = [self.home, *(path for path in named if path.is_absolute() and path.exists())]
+        shared = [self.home, *(path for path in named if path.is_absolute() and os.path.exists(path))]  # noqa: PTH110
         with ExitStack() as stack:
             for spec in specs or [HostSpec()]:
                 host = open_host(spec, workspace=self.workspace.folder, env=self.here.env, shared=shared)

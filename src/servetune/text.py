@@ -1,6 +1,7 @@
 """Text that comes from outside: read as people save it, and shown without its control codes."""
 
 import json
+import os
 import re
 from pathlib import Path
 
@@ -49,3 +50,8 @@ def tail(log: Path, lines: int = 12) -> str:
         file.seek(max(0, log.stat().st_size - 16_000))
         kept = [line[:400] for line in file.read().decode(errors="replace").splitlines() if line.strip()]
     return printable("\n".join(kept[-lines:]))
+
+
+def expanded(path: str | Path) -> Path:
+    """With `~` as the home folder. A user that does not exist stays as written, where `Path.expanduser` raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111

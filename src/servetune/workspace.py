@@ -11,11 +11,12 @@ from filelock import FileLock, Timeout
 from servetune.errors import BadInput, ServetuneError
 from servetune.ledger import Book, Ledger
 from servetune.records import digest
+from servetune.text import expanded
 
 
 class Workspace:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder.expanduser().resolve()
+        self.folder = expanded(folder).resolve()
         if self.folder.exists() and not self.folder.is_dir():
             raise BadInput(f"{folder}: --workspace is a file; name a folder")
 

@@ -73,9 +73,9 @@ def server(monkeypatch):
         server.shutdown()
 
 
-def question(wire, port, folder, shape, *, key=KEY, timeout_s=120, **spec):
+def question(wire, port, folder, shape, *, key=KEY, timeout_s=120, stopping=None, **spec):
     url = f"http://127.0.0.1:{port}" + ("/v1" if wire == "openai" else "")
-    agent = api.ApiAgent(Agents(api=wire, model="m", base_url=url, **spec), key and SecretStr(key))
+    agent = api.ApiAgent(Agents(api=wire, model="m", base_url=url, **spec), key and SecretStr(key), stopping)
     (folder / "prompt.md").write_text("Is the sky blue?")
     return agent.ask(folder / "prompt.md", shape, cwd=folder, timeout_s=timeout_s)
 
@@ -113,6 +113,11 @@ def test_schemas_are_strict_as_both_vendors_require():
 def test_tokens_that_were_not_reported_are_unknown(wire, ask):
     reply = ask(body(wire, GOOD, usage=False))
     assert (reply.answer, reply.input_tokens, reply.output_tokens) == (GOOD, None, None)
+
+
+def test_a_call_ends_with_its_session(ask):
+    (stopping := threading.Event()).set()
+    assert ask("silence", stopping=stopping, timeout_s=3600).answer is None
 
 
 def test_a_rate_limit_is_waited_out(wire, server, ask):

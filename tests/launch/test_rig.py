@@ -3,17 +3,22 @@ from contextlib import closing
 
 import pytest
 
-from servetune.hosts import LocalHost
+from servetune.errors import BadInput
+from servetune.hosts import Command, LocalHost
+from servetune.inputs import check_inputs
 from servetune.launch.launcher import Launcher
 from servetune.launch.rig import Rig
 from servetune.launch.stage import Stage
 from servetune.launch.words import split_command
 from servetune.planning import Order, Role
+from servetune.report.script import command_line
+from servetune.secrets import Secrets
 from servetune.session import Session
 from servetune.spec.files import load_spec
 from servetune.variants import Candidate, Change
 from support.fake import fake_server
 from support.project import Project
+from support.repositories import write
 
 BASELINE = Order(stack=(), seed=1, repeat=0, role=Role.BASELINE, group="")
 
@@ -69,3 +74,34 @@ def test_row_6_another_listener_on_the_port_is_never_measured(tmp_path, monkeypa
     assert (launch.outcome, launch.score) == ("aborted", None)
     assert "held by a process that this launch did not start" in launch.failure
     assert not (tmp_path / "requests").exists()
+
+
+def rig(folder, python="", **tables):
+    return Rig(load_spec(Project(folder).write(**tables).spec), folder, Secrets(), python=python)
+
+
+@pytest.mark.parametrize(("flag", "stays"), [("--enable-prefix-caching", True), ("--no_enable_prefix_caching", False)])
+def test_an_agentic_baseline_loses_only_a_flag_that_turns_the_cache_off(tmp_path, flag, stays):
+    subject = rig(tmp_path, server={"engine": "vllm", "args": flag}, workload={"kind": "agentic"})
+
+    assert (flag in subject.baseline.args) is stays
+
+
+def test_a_command_is_found_in_the_managed_venv_when_measured_and_when_deployed(tmp_path):
+    tools = write(tmp_path / "a venv", {"engine": "#!/bin/sh\nuname\n"})
+    (tools / "engine").chmod(0o755)
+    subject = rig(tmp_path, f"{tools}/python", server={"command": ["engine", "{port}"]})
+    with closing(LocalHost()) as host:
+        measured = host.run(subject.start(subject.baseline, host, 1, tmp_path).command, 30)
+        line = command_line(subject.deployment((), host, tmp_path))
+        deployed = host.run(Command(["sh", "-c", line]), 30)
+
+    assert measured.output == deployed.output == "Linux\n"
+    assert ':\'"$PATH"' in line
+
+
+def test_the_home_of_a_user_that_does_not_exist_is_an_ordinary_missing_path(tmp_path):
+    project = Project(tmp_path).write(server={"source": "~no-such-user/engine"})
+
+    with pytest.raises(BadInput, match="~no-such-user"):
+        check_inputs(load_spec(project.spec))

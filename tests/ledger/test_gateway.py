@@ -23,7 +23,7 @@ def test_the_latest_entry_stands_and_only_in_its_own_session(tmp_path):
         one.add(CAVEAT, Caveat(text=text), key)
 
     assert list(texts(one).items()) == [("a", "third"), ("b'; --", "second")]
-    assert (one.count(CAVEAT), texts(other), other.get(CAVEAT, "a")) == (2, {}, None)
+    assert (texts(other), other.get(CAVEAT, "a")) == ({}, None)
     assert one.once(CAVEAT, lambda: Caveat(text="again"), "a").text == "third"
 
 
@@ -44,7 +44,7 @@ def test_one_bad_record_blocks_neither_a_batch_nor_a_read(tmp_path, caplog):
     batch = {"a": "fine", "b": "half a pair \ud800", "c": "damaged later", "d": "fine"}
     for key, text in batch.items():
         book.defer(CAVEAT, Caveat.model_construct(text=text), key)
-    assert book.count(CAVEAT) == 3
+    assert len(texts(book)) == 3
     with sqlite3.connect(tmp_path / "ledger.db") as database:
         database.execute("update servetune_entries set body = '{' where key = 'c'")
 

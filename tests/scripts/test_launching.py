@@ -164,7 +164,7 @@ def test_row_24_magpies_server_phase_detaches_and_its_client_phase_gives_a_resul
     forced = [] if agentic else ["--context-length", "4096", "--disable-radix-cache"]
     assert seen["argv"] == [*forced, "--mem-fraction-static=0.9"]
     assert seen["env"]["INFERENCEX_PATH"] == str(prepared.root)
-    assert int(launch.pid_file.read_text()) > 1
+    assert int(launch.server_log.with_name("server.pid").read_text()) > 1
 
     client = client_command(prepared, host, workspace / "1", port=1, model="m", figures=SWEEP)
     assert host.run(client.command, 60).exit_code == 0

@@ -61,6 +61,7 @@ def test_patches_are_grounded_on_the_stack_and_what_is_kept_can_be_deployed(proj
     overlaps = {each.name: tuple(dict(o).values()) for each in report.candidates if (o := each.overlaps_measured)}
     assert overlaps == {"5-alike": ("4-sequel", "not_better", 0.5), "6-keyed": ("4-sequel", "not_better", 1)}
     assert report.gain_pct > 100
+    assert "which you must leave as it is" in Path(report.folder, "handoff", "handoff.md").read_text()
     assert report.launches == len(project.starts())
     assert any(SECRET in start["argv"] for start in project.starts())
     replayed(project, report)
@@ -97,3 +98,17 @@ def test_row_19_a_server_that_runs_the_original_is_unmeasured_and_a_mended_sourc
 
     assert (report.status, verdicts(report)) == ("complete", {"fast": "unmeasured"})
     assert "did not take effect" in row(report, "fast").reason
+
+
+def test_a_build_that_installs_is_run_again_so_that_each_side_runs_its_own(project, tmp_path_factory):
+    installed = tmp_path_factory.mktemp("site") / "engine"
+    server = deploy(project, {"fast.patch": tuned(TUNING, FAST)})
+    command = [word.replace("{source}", str(installed)) for word in server["command"]]
+    server |= {"command": command, "build": ["ln", "-sfn", "{source}", str(installed)]}
+
+    report = project.write(server=server, patches={"paths": "patches"}).run()
+
+    assert (report.kept, report.gain_pct > 50) == (["fast"], True)
+    assert [launch.label for launch in project.launches() if not launch.finished] == ["baseline"]
+    assert any("install outside" in caveat for caveat in report.caveats)
+    replayed(project, report)

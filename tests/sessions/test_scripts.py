@@ -4,7 +4,9 @@ import json
 import sys
 from pathlib import Path
 
+from servetune.doctor import TorchState, diagnose
 from servetune.ledger.entries import LAUNCH
+from servetune.tasks import prepare
 from support.deployment import replayed, server_with, start_line
 from support.project import row, verdicts
 from support.repositories import write
@@ -71,17 +73,19 @@ def test_row_24_a_cache_that_stays_off_refuses_the_baseline(project):
 
 def test_rows_17_23_a_dropped_flag_too_many_devices_and_a_cold_launch(project):
     write(project.folder, {"jit.py": server_with("self.requests += 1", COMPILES_ONCE)})
-    server = scripted(project, f"exec {start_line(project, 'jit.py')}")
+    server = scripted(project, f"exec {start_line(project, 'jit.py')} --boost 1")
     variants = [
         {"name": "dropped", "args": "--speed 2"},
+        {"name": "held", "env": {"UNUSED": "1"}, "remove_args": "--boost"},
         {"name": "huge", "args": "--tensor-parallel-size 4096"},
         {"name": "cold", "env": {"FAKE_SPEED": "0.4"}},
     ]
 
     report = project.write(server=server, explore={"variants": variants}).run()
 
-    assert verdicts(report) == {"dropped": "unmeasured", "huge": "skipped", "cold": "not_better"}
+    assert verdicts(report) == {"dropped": "unmeasured", "held": "unmeasured", "huge": "skipped", "cold": "not_better"}
     assert "did not take effect" in row(report, "dropped").reason
+    assert "--boost was removed" in row(report, "held").reason
     assert "4096 devices" in row(report, "huge").reason
     launches = project.book().all(LAUNCH)
     assert not [launch for launch in launches.values() if launch.label == "huge"]
@@ -116,3 +120,14 @@ def test_a_torch_that_does_not_import_stops_a_server_that_is_ours_to_start(proje
     assert (report.status, report.launches) == ("failed", 0)
     assert "import_failed" in report.reason
     assert "libamdhip64.so is gone" in report.reason
+
+
+def test_a_missing_driver_gets_its_remedy_even_if_torch_imports(project, monkeypatch):
+    def diagnosis(host, python):
+        found = diagnose(host, python, "rocm")
+        return found.model_copy(update={"torch": found.torch.model_copy(update={"state": TorchState.OK})})
+
+    monkeypatch.setattr(prepare, "diagnose", diagnosis)
+    report = project.write(server={"engine": "vllm", "command": None, "python": broken_torch(project)}).run()
+
+    assert any("amdgpu-dkms" in caveat for caveat in report.caveats)

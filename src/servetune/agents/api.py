@@ -4,8 +4,10 @@ import asyncio
 import importlib
 import importlib.util
 import time
+from collections.abc import Coroutine
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 from typing import Any
 
 from pydantic import Field, SecretStr, ValidationError
@@ -93,8 +95,8 @@ class _Call:
 
 
 class ApiAgent:
-    def __init__(self, spec: Agents, key: SecretStr | None = None) -> None:
-        self.spec, self.name = spec, f"{spec.api}:{spec.model}"
+    def __init__(self, spec: Agents, key: SecretStr | None = None, stopping: Event | None = None) -> None:
+        self.spec, self.name, self.stopping = spec, f"{spec.api}:{spec.model}", stopping or Event()
         # The vendor's key goes to another endpoint only if the spec says so.
         self.key_env = spec.key_env or ("" if spec.base_url else f"{spec.api.upper()}_API_KEY")
         self.key = SecretStr(key.get_secret_value().strip()) if key else environment_key(self.key_env)
@@ -118,7 +120,7 @@ class ApiAgent:
         call = _Call([{"role": "user", "content": question}], [f"[prompt]\n{question}"])
         sdk, started = importlib.import_module(self.spec.api), time.monotonic()
         try:
-            asyncio.run(asyncio.wait_for(self._converse(sdk, call, shape), timeout_s))
+            asyncio.run(asyncio.wait_for(self._until_stopped(self._converse(sdk, call, shape)), timeout_s))
         except TimeoutError:
             call.error = f"no answer in {timeout_s:g} s" + (f"; before that, {call.error}" if call.error else "")
         known = [usage for usage in call.usages if usage] if all(call.usages) else []
@@ -131,6 +133,14 @@ class ApiAgent:
             answer=call.answer,
             error=call.error and abridged(self.redact(call.error))[:400],
         )
+
+    async def _until_stopped(self, work: Coroutine[None, None, None]) -> None:
+        """A call on the research lane would otherwise keep a cancelled session's process alive."""
+        task = asyncio.ensure_future(work)
+        while (await asyncio.wait([task], timeout=0.2))[1]:
+            if self.stopping.is_set():
+                raise TimeoutError
+        task.result()
 
     async def _converse(self, sdk: Any, call: _Call, shape: type[Shape] | None) -> None:
         client_class, send = _FORMATS[self.spec.api]

@@ -1,5 +1,7 @@
 """From the spec's sections to agents that are ready to be asked."""
 
+from threading import Event
+
 from pydantic import SecretStr
 
 from servetune.agents.api import ApiAgent
@@ -15,11 +17,11 @@ def kernel_agent(spec: Kernel, local: Host, key: SecretStr | None = None) -> Age
     return CommandAgent(spec.agent, local, key, spec.read_paths) if spec.agent else None
 
 
-def adviser(spec: Agents, local: Host, key: SecretStr | None = None) -> Agent | None:
-    """The agent behind specialists, the critic and repair."""
+def adviser(spec: Agents, local: Host, key: SecretStr | None = None, stopping: Event | None = None) -> Agent | None:
+    """The agent behind specialists, the critic and repair. Closing `local` ends a command, and `stopping` a call."""
     if spec.command:
         return CommandAgent(spec.command, local, key or environment_key(spec.key_env))
-    return ApiAgent(spec, key) if spec.enabled else None
+    return ApiAgent(spec, key, stopping) if spec.enabled else None
 
 
 def preflight(

@@ -52,8 +52,16 @@ def write_handoff(
         attempt=len(brief.earlier) + 1,
         minutes=round(minutes, 2),
     )
+    to_make = [str(path) for path in (reference, worktree) if not path.exists()]
     text = render(
-        "handoff", **dict(brief), places=places, folder=folder, allowed=spec.allowed_paths, attempts=spec.attempts
+        "handoff",
+        **dict(brief),
+        places=places,
+        folder=folder,
+        allowed=spec.allowed_paths,
+        attempts=spec.attempts,
+        reference=reference if reference.exists() else None,
+        to_make=to_make,
     )
     (folder / "handoff.json").write_text(places.model_dump_json(indent=2), encoding="utf-8")
     (folder / "handoff.md").write_text(redact(text, []), encoding="utf-8")

@@ -9,19 +9,20 @@ import typer
 
 from servetune.cli.output import say, say_json
 from servetune.errors import BadInput
+from servetune.text import expanded
 
 
 def inspect(path: Path, against: Path | None, json: bool) -> None:
     from servetune.evidence import inspect_path, render_text
 
-    found = inspect_path(path.expanduser(), against and against.expanduser())
+    found = inspect_path(expanded(path), against and expanded(against))
     say_json(found) if json else say(render_text(found))
 
 
 def patch(path: Path, sources: list[str], json: bool) -> None:
     from servetune.patches import State, check_patch
 
-    grounding = check_patch(path.expanduser(), sources)
+    grounding = check_patch(expanded(path), sources)
     say_json(grounding) if json else say(f"{grounding.state}: {grounding.detail}")
     raise typer.Exit(0 if grounding.state is State.APPLIES else 1)
 

@@ -13,6 +13,7 @@ from servetune.evidence.requests import RequestsReport, read_requests
 from servetune.evidence.scrape import ScrapeReport, is_scrape, read_scrape
 from servetune.evidence.trace import TraceReport, is_trace, read_trace, trace_files
 from servetune.load import read_export
+from servetune.text import expanded
 
 Report = TraceReport | RequestsReport | Result | LogReport | ScrapeReport | CacheReport
 KINDS = "a profiler trace, a request export, a benchmark result, a server log, a Prometheus scrape or a Triton cache"
@@ -34,7 +35,7 @@ def inspect_path(path: Path, against: Path | None = None) -> Report:
 
 def _named_by(path: Path) -> Path:
     """A folder of aiperf's artifacts stands for its export."""
-    path = path.expanduser()
+    path = expanded(path)
     return export if (export := path / "profile_export.jsonl").is_file() else path
 
 

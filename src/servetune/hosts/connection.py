@@ -14,7 +14,7 @@ from paramiko.hostkeys import HostKeyEntry, InvalidHostKey
 
 from servetune.errors import BadInput, HostError
 from servetune.spec.hosts import DESTINATION
-from servetune.text import read_text
+from servetune.text import expanded, read_text
 
 TIMEOUT_S = 20
 KEEP_ALIVE_S = 15
@@ -29,7 +29,7 @@ class Connection:
     """A login, with the jump hosts and proxy commands beneath it."""
 
     def __init__(self, destination: str, config_file: str) -> None:
-        self._path = Path(config_file or "~/.ssh/config").expanduser()
+        self._path = expanded(config_file or "~/.ssh/config")
         text = "\n".join(_config_lines(self._path)) if config_file or self._path.exists() else ""
         with contextlib.ExitStack() as self._stack:
             try:
@@ -112,7 +112,7 @@ def _trust_known_keys(client: paramiko.SSHClient, name: str, options: dict[str, 
     """paramiko's own loader gives up at a marker or a damaged line, and knows nothing of revocation."""
     files = shlex.split(options.get("userknownhostsfile", "~/.ssh/known_hosts"))
     files += shlex.split(options.get("globalknownhostsfile", "/etc/ssh/ssh_known_hosts"))
-    paths = [path for file in files if (path := Path(file).expanduser()).is_file()]
+    paths = [path for file in files if (path := expanded(file)).is_file()]
     rows = [line.split() for path in paths for line in read_text(path, limit_mb=64, errors="replace").splitlines()]
     revoked = {row[3] for row in rows if len(row) > 3 and row[0] == "@revoked"}
     for names, kind, key, *_ in (row for row in rows if len(row) > 2):
@@ -144,6 +144,6 @@ def _config_lines(path: Path, depth: int = 0) -> Iterator[str]:
             yield line
             continue
         for pattern in shlex.split(rest, comments=True):
-            for included in sorted(glob.glob(str(Path("~/.ssh").expanduser() / Path(pattern).expanduser()))):  # noqa: PTH207
+            for included in sorted(glob.glob(str(expanded("~/.ssh") / expanded(pattern)))):  # noqa: PTH207
                 yield from _config_lines(Path(included), depth + 1)
                 yield section

@@ -12,7 +12,7 @@ from servetune.launch import steps
 from servetune.launch.conditions import conditions_for, observe, with_outputs
 from servetune.launch.judge import Reference, judged, unfit_baseline
 from servetune.launch.probe import evaluate, probe
-from servetune.launch.server import OutOfTime, Server, serving
+from servetune.launch.server import OutOfTime, Server, Stopping, serving
 from servetune.launch.stage import Stage
 from servetune.ledger.entries import CONDITIONS, DETAIL, LAUNCH, PROGRESS, Cause, Detail, Launch, Outcome, Status
 from servetune.load import warm_up, write_export
@@ -76,6 +76,8 @@ class Launcher:
         try:
             self._run(flight)
         except (LaunchError, LoadError, PatchError, HostError, OutOfTime) as error:
+            if self.session.stopping.is_set():  # We ended its build or its server, so the fault is not the candidate's.
+                raise Stopping("the session was cancelled") from error
             cause = Cause.DEADLINE if self.session.out_of_time() else _CAUSES.get(type(error), Cause.SERVER)
             failure, log_tail = map(self.session.secrets.scrub, (str(error), tail(flight.folder / "server.log")))
             flight.note(
@@ -132,14 +134,17 @@ class Launcher:
         flight.note(started_at=time.time())  # a build is paid once, and is no part of a launch's price
         self._write(flight.record)
         unproved = tree and config.patches and not any(e.proof and e.source == tree.digest for e in self.launches)
-        reads = watch(tree, host) if tree and unproved else None
+        in_doubt = tree and self.stage.in_doubt(tree, host)
+        reads = watch(tree, host) if tree and (unproved or in_doubt) else None
         with serving(self.session, rig, host, config, start, port, flight.folder / "server.log") as server:
             warm_up(server.endpoint, self.session.spec.workload, flight.order.seed, abort=server.check)
+            if reads and in_doubt:
+                self.stage.settle_doubt(reads)
             if profiling:
                 steps.profile(server, self.session.spec.workload, flight.order.seed, flight.folder / "trace")
                 flight.note(outcome=Outcome.COMPLETE, cause=None)
                 return
-            detail = self._measure(flight, server, jit, reads)
+            detail = self._measure(flight, server, jit, reads if unproved else None)
             if evaluated := self._needs_evaluation(flight):
                 flight.note(eval_score=evaluate(server))
         self._judge(flight, detail, evaluated)
@@ -173,8 +178,8 @@ class Launcher:
     def _read_back(self, flight: _Flight, server: Server, processes: list[list[str]]) -> Settings:
         settings = self.rig.engine.settings(server.endpoint.url, server.log_text(), server.endpoint.api_key)
         flight.note(engine_version=settings.version or flight.record.engine_version)
-        if flight.config.args != self.rig.baseline.args:
-            flight.note(effect=(effect := steps.effect_of(self.rig, flight.config, server, settings, processes)))
+        if effect := steps.effect_of(self.rig, flight.order.stack, server, settings, processes):
+            flight.note(effect=effect)
             if effect.answer is Answer.NO:
                 raise LaunchError(f"the change did not take effect: {effect.reason}")
         return settings

@@ -1,7 +1,8 @@
 """The rig: all that is fixed for a session's launches, and how a configuration becomes a command."""
 
 import os
-from collections.abc import Iterable
+import posixpath
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from servetune.engines import Engine, Installed, engine_named
@@ -33,12 +34,16 @@ class Rig:
         self.engine: Engine = engine_named(server.engine)
         self.python = python or interpreter(spec)
         self.installed = Installed()
+        self._tools = posixpath.dirname(python or server.python) if not script else ""
+        self._paths: dict[str, str] = {}
         self.patches: dict[str, Patch] = {}
         """Each patch that a stack may hold, by identity."""
         self.program, flags = split_command([] if script else server.command or self.engine.command(self.python))
         told = {"PYTHON": self.python} if script and (python or server.python) else {}
         self.as_written = Config(args=(*flags, *server.args), env=told | server.env)
-        cache_on = Change(remove_args=self.engine.cache_off_flags if spec.workload.agentic else ())
+        names = [self.engine.dialect.name(flag.name) for flag in parse_flags(self.as_written.args)]
+        cache_off = tuple(name for name in names if name in self.engine.cache_off_flags)
+        cache_on = Change(remove_args=cache_off if spec.workload.agentic else ())
         self.baseline = self.as_written.changed(cache_on, self.engine.dialect)
 
     def inspect(self, host: Host) -> None:
@@ -48,6 +53,16 @@ class Rig:
         self.installed = self.engine.installed(
             host, self.unsealed(Command(argv, start.env, start.unset_env, start.cwd))
         )
+        if self.script and self.python == "python3":  # the script may well have an environment of its own
+            self.installed = self.installed.model_copy(update={"flags": None})
+
+    def activated(self, env: Mapping[str, str], host: Host) -> dict[str, str]:
+        """With the interpreter's folder first on PATH: a venv has the engine's command, and ninja for its JIT."""
+        if not self._tools:
+            return dict(env)
+        if host.name not in self._paths:
+            self._paths[host.name] = str(host.call(_inherited_path))
+        return {**env, "PATH": f"{self._tools}:{env.get('PATH', self._paths[host.name])}"}
 
     def config(self, stack: Stack) -> Config:
         return self.baseline.stacked(stack, self.engine.dialect)
@@ -65,7 +80,7 @@ class Rig:
     def model_on(self, host: Host, config: Config) -> str:
         """A model on this machine is sent along. Any other path or name is the host's own."""
         model = Path(self.spec.server.model)
-        if model.is_absolute() and model.exists():
+        if model.is_absolute() and os.path.exists(model):  # noqa: PTH110 (Path raises under an unreadable folder)
             return host.push(model)
         tree = self.tree(config)
         return fill(self.spec.server.model, {"source": host.path(tree.source)} if tree else {})
@@ -83,6 +98,8 @@ class Rig:
         command = self._start(config, host, "{port}", folder).command
         idle = unread_variables(self.script) - config.env.keys() if self.script else set()
         env = {name: value for name, value in command.env.items() if name not in idle}
+        if self._tools and "PATH" not in config.env:
+            env["PATH"] = self._tools + ":${host:PATH}"
         return Deployment(argv=tuple(command.argv), env=env, unset_env=config.unset_env, cwd=command.cwd or ".")
 
     def unsealed(self, command: Command) -> Command:
@@ -124,11 +141,18 @@ class Rig:
             )
         beside_spec = [host.push(file) for file in self._files_beside_spec(argv)]
         cwd = host.path(self.home) if beside_spec or isinstance(host, LocalHost) else None
-        return ScriptLaunch(Command(argv, env, config.unset_env, cwd))
+        return ScriptLaunch(Command(argv, self.activated(env, host), config.unset_env, cwd))
 
     def _files_beside_spec(self, argv: Iterable[str]) -> list[Path]:
         paths = [self.home / name for name in named_paths(argv) if not name.startswith("/")]
         return [path for path in paths if os.path.isfile(path)]  # noqa: PTH113 (Path raises for a very long word)
+
+
+def _inherited_path() -> str:
+    """Runs on the host."""
+    import os
+
+    return os.environ.get("PATH", os.defpath)
 
 
 def interpreter(spec: Spec) -> str:

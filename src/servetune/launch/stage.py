@@ -3,10 +3,10 @@
 from pathlib import Path
 
 from servetune.engines import JitHome, home_jit_caches
-from servetune.errors import BadInput
+from servetune.errors import BadInput, LaunchError
 from servetune.hosts import Command, Host
 from servetune.launch.rig import Rig
-from servetune.patches import Tree, build
+from servetune.patches import Tree, Watch, build, displaced, reinstall
 from servetune.session import Session
 from servetune.text import printable
 from servetune.variants import Config
@@ -43,6 +43,9 @@ class Stage:
     def __init__(self, session: Session, rig: Rig) -> None:
         self.session, self.rig = session, rig
         self._homes: dict[tuple[str, tuple[str, ...]], JitHome] = {}
+        self._installs = session.folder / "builds" / "installs"
+        """Exists once a server was seen to run what a build put outside its tree. A file, so that a resume knows."""
+        self._trees_stand_alone = False
 
     def build(self, tree: Tree, host: Host) -> None:
         """Raises PatchError. A build of the same source on the same machine is reused."""
@@ -54,9 +57,28 @@ class Stage:
         first = [each for each in self.session.hosts if each.remote and argv and not host.remote]
         try:
             for each in (*first, host):
-                build(tree, each, argv, self.session.seconds_for(server.build_timeout_s), log, env)
+                timeout_s = self.session.seconds_for(server.build_timeout_s)
+                build(tree, each, argv, timeout_s, log, self.rig.activated(env, each))
+            if self._installs.exists() and displaced(tree, host):
+                reinstall(tree, host, argv, timeout_s, log, self.rig.activated(env, host))
         finally:
             secrets.scrub_file(log)
+
+    def in_doubt(self, tree: Tree, host: Host) -> bool:
+        """Whether a server might run a later build in this tree's place, as it would after `pip install`."""
+        return not self._trees_stand_alone and displaced(tree, host)
+
+    def settle_doubt(self, reads: Watch) -> None:
+        """Raises LaunchError if a server in doubt has started without its own tree."""
+        if not reads.read_nothing():
+            self._trees_stand_alone = True
+            return
+        self._installs.touch()
+        self.session.warn(
+            "The build seems to install outside its copy of the source, so it runs again whenever the source changes "
+            "between launches. Before you deploy, run it once more on the source that you keep."
+        )
+        raise LaunchError("it read nothing of its own source, so it may have run what another patch's build installed")
 
     def jit_home(self, config: Config, host: Host) -> JitHome:
         if (key := (host.name, config.patches)) not in self._homes:

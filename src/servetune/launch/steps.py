@@ -11,15 +11,22 @@ from servetune.launch.rig import Rig
 from servetune.launch.server import Server
 from servetune.load import Beside, Metrics, Round, run_round
 from servetune.spec.workload import Workload
-from servetune.variants import Config
+from servetune.variants import Stack
 
 PROFILE_SECONDS = 60
 PROFILE_TOKENS = 16
 
 
-def effect_of(rig: Rig, config: Config, server: Server, settings: Settings, processes: list[list[str]]) -> Effect:
-    before, after = ([rig.secrets.unseal(word) for word in each.args] for each in (rig.baseline, config))
-    changes = flag_changes(rig.engine.dialect, before, after)
+def effect_of(rig: Rig, stack: Stack, server: Server, settings: Settings, processes: list[list[str]]) -> Effect | None:
+    """None if the stack changes no flag."""
+    dialect = rig.engine.dialect
+    before, after = ([rig.secrets.unseal(word) for word in each.args] for each in (rig.baseline, rig.config(stack)))
+    if rig.script:  # A flag that the stack removes may be one that the script holds.
+        unwanted = [name for member in stack for name in member.change.remove_args]
+        before += dialect.without(unwanted, dialect.canonical([*before, *after]))
+    if before == after:
+        return None
+    changes = flag_changes(dialect, before, after)
     host, cwd = (server.host, server.host.path(rig.script.root / rig.script.cwd)) if rig.script else (None, ".")
     effect = took_effect(rig.engine, *changes, settings, processes, port=server.port, script_host=host, script_cwd=cwd)
     return effect.model_copy(update={"reason": rig.secrets.scrub(effect.reason)})

@@ -175,7 +175,7 @@ class Detail(Record):
 
 
 class Deployment(Record):
-    """How to start a stack. Words may hold {port} and sealed secrets."""
+    """How to start a stack. Words may hold {port}, sealed secrets and ${host:NAME}, a variable of the host's."""
 
     argv: tuple[str, ...]
     env: dict[str, str]

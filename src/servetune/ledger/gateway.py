@@ -110,11 +110,6 @@ class Book:
         found = self.ledger._read(topic, self._scope(topic) & (entries.c.key == _storable(key)))
         return found.get(self.session, {}).get(_storable(key))
 
-    def count(self, topic: Topic[R]) -> int:
-        query = sa.select(sa.func.count(entries.c.key.distinct())).where(self._scope(topic))
-        with self.ledger._transaction() as connection:
-            return connection.scalar(query) or 0
-
     def once(self, topic: Topic[R], make: Callable[[], R], key: str = "") -> R:
         """The record under a key, made the first time. This is what lets a resumed session replay itself."""
         if (record := self.get(topic, key)) is None:

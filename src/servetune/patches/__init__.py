@@ -1,6 +1,6 @@
 """Source patches: read, grounded, applied, built and exported. The user's source is only ever read."""
 
-from servetune.patches.build import build
+from servetune.patches.build import build, displaced, reinstall
 from servetune.patches.grounding import check_patch
 from servetune.patches.patch import Grounding, Patch, State, find_patches, overlap, patch_from_text, read_patch
 from servetune.patches.proof import Proof, Watch, watch
@@ -21,11 +21,13 @@ __all__ = [
     "Worktree",
     "build",
     "check_patch",
+    "displaced",
     "export_series",
     "find_patches",
     "overlap",
     "patch_from_text",
     "read_patch",
+    "reinstall",
     "watch",
     "worktree",
 ]

@@ -42,7 +42,7 @@ def build(
     Raises PatchError, with the log's tail, if the build fails or runs out of time.
     """
     with FileLock(tree.folder.with_suffix(".lock")):
-        folder, command, earlier = host.path(tree.folder), digest(list(argv), env or {}), last_build(tree, host)
+        folder, command, earlier = host.path(tree.folder), _command(argv, env or {}), last_build(tree, host)
         if not argv:
             host.push(tree.folder)
             return False
@@ -67,6 +67,17 @@ def build(
         return True
 
 
+def displaced(tree: Tree, host: Host) -> bool:
+    """Whether another tree's build has run on the host since this one's."""
+    return _latest(tree, host).exists() and _latest(tree, host).read_text(encoding="utf-8") != tree.digest
+
+
+def reinstall(tree: Tree, host: Host, argv: Sequence[str], timeout_s: float, log: Path, env: Mapping[str, str]) -> None:
+    """Runs a built tree's build again, on what it left, so that it is the one that is installed."""
+    with FileLock(tree.folder.with_suffix(".lock")):
+        _run(tree, host, argv, env, timeout_s, log)
+
+
 def last_build(tree: Tree, host: Host) -> Built | None:
     record = _record(tree, host)
     return Built.model_validate_json(record.read_bytes()) if record.exists() else None
@@ -77,8 +88,17 @@ def survey(tree: Tree, host: Host) -> dict[str, FileStatus]:
     return TypeAdapter(dict[str, FileStatus]).validate_python(found)
 
 
+def _command(argv: Sequence[str], env: Mapping[str, str]) -> str:
+    """PATH is left out, since a resume from another shell must not build again."""
+    return digest(list(argv), {name: value for name, value in env.items() if name != "PATH"})
+
+
 def _record(tree: Tree, host: Host) -> Path:
     return tree.folder.with_suffix(f".{digest(type(host).__name__, host.machine_name, host.path(tree.folder))}.json")
+
+
+def _latest(tree: Tree, host: Host) -> Path:
+    return tree.folder.with_name(f"latest.{digest(type(host).__name__, host.machine_name)}")
 
 
 def _run(tree: Tree, host: Host, argv: Sequence[str], env: Mapping[str, str], timeout_s: float, log: Path) -> None:
@@ -91,9 +111,11 @@ def _run(tree: Tree, host: Host, argv: Sequence[str], env: Mapping[str, str], ti
         )
     words = [word.replace("{source}", source) for word in argv]
     log.parent.mkdir(parents=True, exist_ok=True)
+    _latest(tree, host).write_text("", encoding="utf-8")  # a build that fails may have installed a part
     code = host.run(
         Command(words, variables, ("GIT_DIR", "GIT_WORK_TREE", "GIT_INDEX_FILE"), source), timeout_s, log
     ).exit_code
     if code != 0:
         outcome = f"did not finish in {timeout_s:g} s" if code is None else f"failed with exit code {code}"
         raise PatchError(f"the build {outcome}; its log is {log}\n{tail(log)}".rstrip())
+    _latest(tree, host).write_text(tree.digest, encoding="utf-8")

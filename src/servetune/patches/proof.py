@@ -30,6 +30,9 @@ class Watch:
     host: Host
     records_reads: bool
 
+    def read_nothing(self) -> bool:
+        return self.records_reads and not any(status.read for status in survey(self.tree, self.host).values())
+
     def proof(self, command_lines: Sequence[Sequence[str]] = ()) -> Proof:
         """The answer for the tree's last patch. Ask after the round, with the server's `command_lines()`."""
         files = survey(self.tree, self.host)

@@ -5,7 +5,7 @@ import shlex
 
 from servetune.ledger.entries import Deployment
 
-_FIELD = re.compile(r"(\{port\})|\$\{secret:(\w+)\}")
+_FIELD = re.compile(r"(\{port\})|\$\{(?:secret|host):(\w+)\}")
 
 
 def command_line(deployment: Deployment) -> str:

@@ -52,7 +52,7 @@ class Server(Section):
     build_timeout_s: float = Field(default=3600, gt=0)
     """A build's time limit."""
     python: PathOrName = ""
-    """The interpreter that has vLLM or SGLang installed. By default, `python3` on the host."""
+    """The interpreter that has vLLM or SGLang installed; its folder goes first on PATH. By default, `python3`."""
     start_timeout_s: float = Field(default=1800, gt=0)
     """How long a server that is still alive may take to become healthy."""
 
@@ -95,7 +95,7 @@ class Quality(Section):
     tokens: int = Field(default=32, ge=4, le=1024)
     """How much of each probe's reply is compared. A reasoning model needs enough to get past its preamble."""
     command: Words = []
-    """An evaluation, such as lm-eval, that prints a score on its last line. {url} and {model} are filled in."""
+    """An evaluation, such as lm-eval, that prints one number on its last line. {url} and {model} are filled in."""
     tolerance: float = Field(default=0.01, ge=0)
     """How far that score may fall below the baseline's."""
     timeout_s: float = Field(default=3600, gt=0)

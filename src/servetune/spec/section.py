@@ -11,6 +11,7 @@ from typing import Annotated
 from pydantic import AfterValidator, BeforeValidator, ConfigDict, ValidationInfo, model_validator
 
 from servetune.records import Record
+from servetune.text import expanded
 
 
 class Section(Record):
@@ -72,7 +73,7 @@ def beside_spec(value: str, info: ValidationInfo) -> Path:
     """Where a path written in a spec points: `~` is home, and a relative path starts at the spec's folder."""
     folder: Path = (info.context or {}).get("folder", Path.cwd())
     # Links stay, since a venv's python and a cached model are known by the link's own path.
-    return Path(os.path.normpath(folder / Path(value.strip()).expanduser()))
+    return Path(os.path.normpath(folder / expanded(value.strip())))
 
 
 Lowercase = BeforeValidator(lambda value: value.strip().lower() if isinstance(value, str) else value)

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from servetune.text import expanded
+
 URL = re.compile(r"(?:git\+)?((?:[a-z]+://[^/]*/|[\w.-]+@[\w.-]+:)[^#@]*)(?:[#@](.*))?", re.IGNORECASE)
 
 
@@ -11,4 +13,4 @@ def resolve_source(text: str, folder: Path) -> str:
     text = text.strip()
     if text.lower().startswith("package:"):
         return f"package:{text.partition(':')[2].strip()}"
-    return text if URL.fullmatch(text) else str((folder / Path(text).expanduser()).resolve())
+    return text if URL.fullmatch(text) else str((folder / expanded(text)).resolve())

@@ -34,7 +34,6 @@ class ScriptLaunch:
     command: Command
     server_log: Path | None = None
     """Where a detached server writes. The script's own output holds only the start of it."""
-    pid_file: Path | None = None
     result: Path | None = None
 
 
@@ -60,7 +59,7 @@ def server_command(
     command = _command(script, host, folder, "server", {**env, "PORT": str(port), "MODEL": model}, unset_env, figures)
     if script.contract is Contract.FOREGROUND:
         return ScriptLaunch(command)
-    return ScriptLaunch(command, server_log=folder / "detached.log", pid_file=folder / "server.pid")
+    return ScriptLaunch(command, server_log=folder / "detached.log")
 
 
 def client_command(

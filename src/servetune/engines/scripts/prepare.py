@@ -10,19 +10,14 @@ from collections.abc import Mapping
 from enum import StrEnum
 from pathlib import Path
 
+from servetune.engines import engine_named
 from servetune.engines.scripts.settings import mentions, patch_yaml
 from servetune.engines.scripts.shell import patch_shell
 from servetune.engines.scripts.siblings import LIMIT_MB, YAML, Siblings, is_shell
 from servetune.errors import BadInput
 from servetune.records import Record, digest
-from servetune.text import printable, read_bytes, read_text
+from servetune.text import expanded, printable, read_bytes, read_text
 
-EXTRA_ARGS = {
-    "llama.cpp": "EXTRA_LLAMA_ARGS",
-    "vllm": "EXTRA_VLLM_ARGS",
-    "sglang": "EXTRA_SGLANG_ARGS",
-    "custom": "EXTRA_ARGS",
-}
 _LIBRARY = "benchmark_lib.sh"
 _SOURCED = re.compile(r"""^\s*(?:source|\.) (?!<).*?([\w.+-]+)["']?[ \t]*(?:$|[|&;#])""", re.MULTILINE)
 _SECRET = re.compile(r"""((?:api[-_]key|[-_]token|secret|password)[= ]["']?)[^\s"'$]+""", re.IGNORECASE)
@@ -97,8 +92,8 @@ def prepare_script(
         interpreter=interpreter,
         contract=contract,
         agentic=agentic,
-        extra_args_variable=EXTRA_ARGS[engine],
-        reads_extra_args=any(EXTRA_ARGS[engine] in file.text for file in files.values()),
+        extra_args_variable=engine_named(engine).extra_args_variable,
+        reads_extra_args=any(engine_named(engine).extra_args_variable in file.text for file in files.values()),
         digest=identity,
         diff=_shown("".join(file.diff(name) for name, file in files.items())),
         unrecognised=unrecognised,
@@ -173,9 +168,7 @@ def _inferencex(script: Path, text: str, env: Mapping[str, str]) -> Path | None:
     needs_library = re.search(rf"(?m)^\s*(source|\.) .*{_LIBRARY}", text) and not script.with_name(_LIBRARY).exists()
     if not needs_library and "INFERENCEX_PATH" not in text:
         return None
-    if (named := env.get("INFERENCEX_PATH")) and (root := Path(named).expanduser().resolve()).joinpath(
-        "benchmarks"
-    ).is_dir():
+    if (named := env.get("INFERENCEX_PATH")) and (root := expanded(named).resolve()).joinpath("benchmarks").is_dir():
         return root
     if needs_library and "MAGPIE_RUN_PHASE" in text:
         raise BadInput(
