@@ -1,6 +1,6 @@
 """Gain found per launch: servetune's planner beside three peers, on seeded worlds.
 
-Launches are arithmetic, so no figure depends on the machine's load. docs/verdicts.md has the method and the table.
+Launches are arithmetic, so no figure depends on the machine's load. docs/benchmarks.md has the method and the table.
 """
 
 import argparse
