@@ -30,7 +30,7 @@ def test_the_second_night_skips_what_the_first_settled_and_flags_a_regression(pr
         assert f"is served already, at {api.said['url']}" in again.communicate()[1]
         assert again.returncode == 1
 
-        books = api.until(lambda: len(books := project.workspace.books()) > 1 and books[1].count(LAUNCH) and books)[:2]
+        books = api.until(lambda: len(books := project.workspace.books()) > 1 and books[1].all(LAUNCH) and books)[:2]
         assert [api.end(run_of(book)) for book in books] == ["Completed"] * 2
         assert all(api.ask("GET", f"/flow_runs/{run_of(book)}")["auto_scheduled"] for book in books)
         first, second = (story_of(project.workspace, book) for book in books)
