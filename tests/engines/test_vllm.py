@@ -4,6 +4,7 @@ import os
 import shlex
 import sys
 from contextlib import closing
+from pathlib import Path
 
 import pytest
 
@@ -40,7 +41,7 @@ def test_settings_counters_and_profiler(command, tmp_path):
     argv = [*command, *flags, "--async-scheduling", "--api-key", "hunter2", *measuring.args, *profiling.args]
     env = {**ENGINE.quiet_env, **measuring.env, "VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CACHE_ROOT": str(tmp_path)}
     # In a venv that uv made, /server_info runs uv to list the packages, and fails without it.
-    env["PATH"] = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    env["PATH"] = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
     with serving(argv, tmp_path, env, timeout_s=600) as server:
         settings = ENGINE.settings(server.url, "", "hunter2")
         body = {"model": MODEL, "prompt": "one " * 100, "max_tokens": 2}
