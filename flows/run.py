@@ -24,6 +24,7 @@ from servetune.planning import Tuner
 from servetune.proposals import Labels
 from servetune.report import write_report
 from servetune.session import Session
+from servetune.signals import waking_on_signals
 from servetune.spec.model import Spec
 from servetune.tasks.artifacts import publish, showing_progress
 from servetune.tasks.bench import LedgerBench
@@ -66,7 +67,7 @@ def running(spec: Spec, spec_file: str, workspace: str, given_id: str) -> Iterat
     """Opens the session, holds its hosts, and writes its report whatever happens."""
     place, name = Workspace(Path(workspace)), name_of(spec, given_id)
     end_with_serve()
-    with _logging_to_prefect(), heartbeat(), place.claim(name):
+    with waking_on_signals(), _logging_to_prefect(), heartbeat(), place.claim(name):
         crash_silent_runs()
         session = Session(place, name, spec, Path(spec_file) if spec_file else None, str(flow_run.id))
         token = _current.set(Run(session))
@@ -82,6 +83,7 @@ def running(spec: Spec, spec_file: str, workspace: str, given_id: str) -> Iterat
             raise
         except BaseException:
             session.mark(Status.CANCELLED, "it was cancelled")
+            log.warning("Cancelled. `servetune resume %s` goes on from here.", name)
             raise
         finally:
             _current.reset(token)

@@ -99,10 +99,8 @@ class LedgerBench:
             try:
                 return [done.result() for done in [lanes.submit(copy_context().run, run, group) for group in groups]]
             except BaseException:
-                self.session.stopping.set()
                 lanes.shutdown(wait=False, cancel_futures=True)
-                for host in hosts:
-                    host.close()
+                self.session.stop()
                 raise
 
     def _sample(self, order: Order, host: Host) -> Sample:

@@ -72,6 +72,13 @@ class Session:
             self._since = time.monotonic()
             yield
 
+    def stop(self) -> None:
+        """Ends all that other threads may be waiting for."""
+        self.stopping.set()
+        with ExitStack() as stack:
+            for host in (*self.hosts, self.here):
+                stack.callback(host.close)
+
     @property
     def jit_folder(self) -> Path:
         return self.folder / "runtime" / "jit-cache"

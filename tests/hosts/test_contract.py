@@ -127,6 +127,13 @@ def test_a_server_may_shut_down_in_peace(host, log):
     assert (log.read_text(), process.exit_code()) == ("up\nbye\n", 1)
 
 
+def test_a_closed_host_starts_nothing(host, log):
+    host.close()
+    with pytest.raises(HostError, match="was closed"):
+        host.start(python(host, SLEEP), log)
+    assert not log.exists() or not log.read_text()
+
+
 def test_row_5_a_bystander_is_never_signalled(host, log, mark):
     with subprocess.Popen([sys.executable, "-c", SLEEP, "vllm", "serve", mark]) as bystander:
         host.start(python(host, SLEEP, "vllm", "serve", mark), log).stop()

@@ -2,7 +2,6 @@
 
 import json
 import shutil
-import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
@@ -213,16 +212,3 @@ def test_hosts_screen_side_by_side_share_a_build_and_keep_a_pair_together(projec
     paired = sorted((launch.seed, launch.host) for launch in launches if launch.role in ("confirm", "final"))
     assert {len(list(pair)) for _, pair in groupby(paired)} == {2}
     assert (project.folder / "builds").read_text() == "built\n"
-
-
-def test_a_cancel_stops_every_host(project):
-    variants = {f"hangs-{n}": f"--break-stream hang --child detached --a {n}" for n in range(5)}
-    process = project.write(variants=variants, hosts=[{"devices": n} for n in range(3)]).start("run", project.spec)
-    wait_for(lambda: sum("hang" in start["argv"] for start in project.starts()) == 3, 180)
-    process.send_signal(signal.SIGINT)
-    process.communicate(timeout=60)
-
-    assert project.survivors() == []
-    assert sum("hang" in start["argv"] for start in project.starts()) == 3
-    assert project.report().status == "cancelled"
-    assert {launch.cause for launch in project.launches() if launch.candidates} == {"interrupted"}

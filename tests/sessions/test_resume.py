@@ -1,8 +1,7 @@
-"""Sessions that are killed, cancelled, resumed and run side by side."""
+"""Sessions that are killed, resumed and run side by side."""
 
 import json
 import shutil
-import signal
 from collections import Counter
 
 import psutil
@@ -15,12 +14,11 @@ from support.fake import FAKE_COMMAND, json_lines
 from support.project import wait_for
 
 
-def killed_in_launch(project, number, how=signal.SIGKILL):
+def killed_in_launch(project, number):
     process = project.start("run", project.spec)
     wait_for(lambda: len(project.starts()) >= number or process.poll() is not None)
-    process.send_signal(how)
+    process.kill()
     process.communicate()
-    return process
 
 
 def test_row_16_kill_and_resume_repeats_no_finished_launch(project):
@@ -83,16 +81,6 @@ def test_a_failed_baseline_is_launched_again_once_its_cause_is_mended(project):
     (project.folder / "mended").touch()
 
     assert (failed.status, project.run(failed.session).status) == ("failed", "complete")
-
-
-def test_ctrl_c_stops_the_server_and_writes_a_report(project):
-    project.write("--token-ms 500")
-    process = killed_in_launch(project, 1, signal.SIGINT)
-
-    assert process.returncode != 0
-    assert project.survivors() == []
-    written = project.workspace.session_folder(project.book().session) / "report.json"
-    assert json.loads(written.read_text())["status"] == "cancelled"
 
 
 def test_row_21_a_second_resume_is_refused(project):

@@ -92,4 +92,4 @@ class Host(Protocol):
         """Stops what a dead servetune left on this host, and returns how many processes that was."""
 
     def close(self) -> None:
-        """Stops every process that this object started, and disconnects."""
+        """Stops every process that this object started, and disconnects. It starts no more."""

@@ -44,6 +44,7 @@ class WardedHost(ABC):
         self._owner = os.urandom(8).hex()
         self._wardens: list[Warden] = []
         self._lanes: dict[Callable[[], Warden], Warden] = {}
+        self._closed = False
         self._lock, self._retaking = threading.Lock(), threading.Lock()
 
     @abstractmethod
@@ -104,6 +105,7 @@ class WardedHost(ABC):
 
     def close(self) -> None:
         with contextlib.ExitStack() as stack, self._lock:
+            self._closed = True
             for warden in self._wardens:  # In reverse, so a lane is held until its servers are gone.
                 stack.callback(warden.stop)
 
@@ -135,16 +137,22 @@ class WardedHost(ABC):
                 with contextlib.suppress(HostError):  # Out of our reach, the tree is its warden's to end.
                     self.reap()
 
+        def refuse_if_closed() -> None:
+            if self._closed and job["kind"] != "reap":
+                raise HostError(f"{self.name} was closed")
+
+        refuse_if_closed()
         warden = Warden(self.name, pipes or self.spawn_warden(log), self.patience_s, on_stop)
         with self._lock:
             self._wardens.append(warden)
         try:
+            refuse_if_closed()  # Another thread may have closed it meanwhile, without this warden.
             warden.begin({**job, "owner": self.machine._owner, "folder": self._folder, "grace_s": self.grace_s})
             if job["kind"] == "run":
                 warden.expect(lambda: warden.state.ready)
         except BaseException as error:
             warden.stop()
-            if isinstance(error, HostError) and not warden.state.heard:
+            if isinstance(error, HostError) and not (warden.state.heard or self._closed):
                 mend = f"it needs Linux and Python 3.8 or later as {self.python!r}"
                 raise HostError(f"{self.name} could not run a command; {mend}\n{tail(log, 3)}".strip()) from error
             raise
