@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from servetune.engines import JitHome, compiled_in_window, engine_named, home_jit_caches
+from servetune.engines import JitHome, cached_files, compiled_since, engine_named, home_jit_caches
 from servetune.hosts import LocalHost
 from support import sample
 
@@ -62,18 +62,25 @@ def test_an_engine_that_compiles_nothing_gets_no_folder(host, tmp_path):
     assert not any(tmp_path.iterdir())
 
 
-def test_a_kernel_written_inside_the_window_makes_it_cold(host, tmp_path):
+@pytest.mark.parametrize("clock_offset", [-500, 0, 500])
+def test_a_kernel_written_after_the_listing_makes_it_cold_whatever_its_time(host, tmp_path, clock_offset):
     home = home_jit_caches(host, VLLM, tmp_path, {})
     (variant := Path(home.env["VLLM_CACHE_ROOT"], "triton_cache", "ABC")).mkdir(parents=True)
+    (variant / "warm.hsaco").touch()
+    (variant / "evicted.hsaco").touch()
+    before = cached_files(host, home)
+
     (variant / "kernel.lock").touch()
+    (variant / "evicted.hsaco").unlink()
+    assert compiled_since(host, home, before, "") is None
+
     (variant / "kernel.hsaco").touch()
-    os.utime(variant / "kernel.hsaco", (time.time() - 500,) * 2)
-    assert compiled_in_window(host, home, 100, "") is None
-    assert compiled_in_window(host, home, 1000, "").endswith("kernel.hsaco")
+    os.utime(variant / "kernel.hsaco", (time.time() + clock_offset,) * 2)
+    assert compiled_since(host, home, before, "").endswith("kernel.hsaco")
 
 
 def test_a_real_log_shows_late_compiles(host):
     log = sample("server_logs/vllm_mi355x_agentx_conc1.log").read_text(errors="replace")
     serving = log[log.index("Application startup complete") :]
-    assert "_compute_slot_mapping_kernel" in compiled_in_window(host, JitHome(), 1, serving)
-    assert compiled_in_window(host, JitHome(), 1, serving[-20_000:]) is None
+    assert "_compute_slot_mapping_kernel" in compiled_since(host, JitHome(), {}, serving)
+    assert compiled_since(host, JitHome(), {}, serving[-20_000:]) is None

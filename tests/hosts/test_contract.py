@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from servetune.engines import cached_files, compiled_since, engine_named, home_jit_caches
 from servetune.errors import HostError
 from servetune.hosts import Command, hardware
 from support.processes import SLEEP, eventually, marked, python, up
@@ -176,6 +177,16 @@ def test_call_runs_a_function_there(host):
     assert host.call(describe, [1, 2], "é'\n" * 100_000) == {"sum": 3, "size": 300_000, "run": "run-1"}
     with pytest.raises(HostError, match="describe failed: TypeError"):
         host.call(describe, None, "")
+
+
+def test_a_kernel_compiled_in_a_rounds_first_moment_is_seen(host, workspace):
+    home = home_jit_caches(host, engine_named("custom"), workspace / "jit-cache", {})
+    kernel = f"{home.env['TRITON_CACHE_DIR']}/kérnel"
+    for build in ("first", "and again"):
+        before = cached_files(host, home)
+        assert compiled_since(host, home, before, "") is None
+        host.run(Command(["sh", "-c", 'echo "$1" > "$0"', kernel, build]), timeout_s=30)
+        assert compiled_since(host, home, before, "") == f"the server wrote {kernel}"
 
 
 def test_hardware_is_stable(host):

@@ -7,7 +7,7 @@ from servetune.engines.base import Answer, CacheCounters, Engine, Installed, Set
 from servetune.engines.catalogue import Facts, levers, model_traits, too_many_devices
 from servetune.engines.custom import Custom
 from servetune.engines.effect import Effect, flag_changes, took_effect
-from servetune.engines.jit import JitHome, compiled_in_window, home_jit_caches
+from servetune.engines.jit import JitHome, cached_files, compiled_since, home_jit_caches
 from servetune.engines.llama_cpp import LlamaCpp
 from servetune.engines.profiler import profiled
 from servetune.engines.sglang import Sglang
@@ -38,7 +38,8 @@ __all__ = [
     "Installed",
     "JitHome",
     "Settings",
-    "compiled_in_window",
+    "cached_files",
+    "compiled_since",
     "engine_named",
     "engine_of_log",
     "flag_changes",

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path, PurePosixPath
 
-from pydantic import Field
+from pydantic import Field, TypeAdapter
 
 from servetune.engines.base import Engine
 from servetune.hosts.base import Command, Host
@@ -16,6 +16,10 @@ spec = importlib.util.find_spec("aiter")
 for module in pathlib.Path(spec.origin).parent.glob("jit/*.so") if spec and spec.origin else ():
     if not (target := pathlib.Path(sys.argv[1], module.name)).exists():
         pathlib.Path(shutil.copy2(module, f"{target}.partial")).rename(target)"""
+
+CachedFiles = dict[str, tuple[int, int]]
+"""Each file in the caches, with its modification time and size."""
+_CACHED_FILES = TypeAdapter(CachedFiles)
 
 
 class JitHome(Record):
@@ -81,28 +85,31 @@ def _prepare(wanted: list[tuple[str, str | None, str]], placed: dict[str, str]) 
     return {"theirs": theirs, "made": made, "errors": errors}
 
 
-def compiled_in_window(host: Host, home: JitHome, seconds: float, window_log: str) -> str | None:
-    """The sign that the server compiled during the last `seconds`, in which it logged `window_log`. None: no sign.
+def cached_files(host: Host, home: JitHome) -> CachedFiles:
+    return _CACHED_FILES.validate_python(host.scan(_list_files, home.watched)) if home.watched else {}
 
-    The window is a length and not a time, since the host's clock is not ours.
+
+def compiled_since(host: Host, home: JitHome, before: CachedFiles, log: str) -> str | None:
+    """The sign that the server compiled since its caches held `before`; it logged `log` meanwhile. None: no sign.
+
+    Two listings are compared, and no clock is read: a file's time lags the host's clock, and that clock is not ours.
     """
-    if said := _COMPILING.search(window_log):
+    if said := _COMPILING.search(log):
         return f"the server logged: {said[0]}"
-    written = host.scan(_written_lately, home.watched, seconds) if home.watched else None
-    return f"the server wrote {written}" if written else None
+    written = (path for path, status in cached_files(host, home).items() if before.get(path) != status)
+    return next((f"the server wrote {path}" for path in written), None)
 
 
-def _written_lately(folders: list[str], seconds: float) -> str | None:
+def _list_files(folders: list[str]) -> dict[str, tuple[int, int]]:
     import contextlib
     import os
     import pathlib
-    import time
 
-    since = time.time() - seconds
+    files = {}
     for folder in folders:
         for parent, _, names in os.walk(pathlib.Path(folder).expanduser()):
             for path in (pathlib.Path(parent, name) for name in names if not name.endswith(("lock", ".log"))):
                 with contextlib.suppress(OSError):
-                    if since <= path.lstat().st_mtime <= time.time():
-                        return str(path)
-    return None
+                    status = path.lstat()
+                    files[str(path)] = (status.st_mtime_ns, status.st_size)
+    return files

@@ -1,10 +1,18 @@
 """What is done with a healthy server: read back its settings, play its round, or profile it."""
 
-import time
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from servetune.engines import Effect, JitHome, Settings, compiled_in_window, flag_changes, profiled, took_effect
+from servetune.engines import (
+    Effect,
+    JitHome,
+    Settings,
+    cached_files,
+    compiled_since,
+    flag_changes,
+    profiled,
+    took_effect,
+)
 from servetune.engines.scripts import client_command, read_result
 from servetune.errors import BadInput, LoadError
 from servetune.launch.rig import Rig
@@ -42,7 +50,7 @@ class Played:
 def play(rig: Rig, server: Server, workload: Workload, seed: int, jit: JitHome) -> Played:
     endpoint = server.endpoint
     before, logged = rig.engine.cache_counters(endpoint.url, endpoint.api_key), len(server.log_text())
-    started = time.monotonic()
+    files = cached_files(server.host, jit)
     if workload.client == "script":
         played = _script_round(rig, server, workload)
     else:
@@ -52,8 +60,7 @@ def play(rig: Rig, server: Server, workload: Workload, seed: int, jit: JitHome) 
         played = run_round(endpoint, workload, seed, abort=server.check, env=server.session.here.env, beside=beside)
     if played.metrics.errors and not played.truncated:
         server.check_after_errors()
-    window_log = server.log_text()[logged:]
-    compiled = compiled_in_window(server.host, jit, time.monotonic() - started, window_log)
+    compiled = compiled_since(server.host, jit, files, server.log_text()[logged:])
     if before and played.metrics.cache_hit_rate is None:
         after = rig.engine.cache_counters(endpoint.url, endpoint.api_key)
         if after and after.total > before.total:
