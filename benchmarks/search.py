@@ -26,6 +26,8 @@ from support.simulation import SERVER, SimulatedSession, kept  # noqa: E402
 
 LAUNCH_MINUTES = 15
 CACHE = HERE / ".peers"
+IDENTITIES = {}
+"""By world. Which candidates are rivals is the same in all its sessions, and slow to work out."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +50,7 @@ def planner(cell, seed):
     options = {"spec": {"server": SERVER | {"args": problem.baseline_args}}, "start_share": cell.start_share, **budget}
     for night in range(cell.nights):
         session = SimulatedSession(problem.world, seed + 10**6 * night, LAUNCH_MINUTES, earlier=earlier[:], **options)
+        session.state.identities = IDENTITIES.setdefault(cell.world, session.state.identities)
         headline = session.tune(problem.candidates)
         earlier.append(session.as_earlier(str(night)))
         gain, (low, high) = problem.gain(kept(headline)), headline.interval_pct or (0, 0)

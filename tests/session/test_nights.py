@@ -49,6 +49,20 @@ def test_short_rounds_that_rank_otherwise_are_given_up():
     assert sum(launch.short for launch in session.launches) <= 7
 
 
+@pytest.mark.parametrize("size, are_short", [(30, True), (1, False)])
+def test_a_small_saving_is_taken_only_where_scores_lie_far_apart(size, are_short):
+    world = World({f"l{n}": size * (-1) ** n for n in range(12)}, 0.01)
+    session = SimulatedSession(world, launch_minutes=15, start_share=0.85, minutes=15 * 20)
+    session.tune(LEVERS)
+    assert any(launch.short for launch in session.launches) == are_short
+
+
+def test_with_nothing_to_confirm_screening_goes_on_until_one_pair_is_left():
+    session = SimulatedSession(World({f"l{n}": -5 for n in range(12)}, 0.005), launches=10)
+    assert not session.tune(LEVERS).stack
+    assert len(session.launches) >= 8
+
+
 def test_more_budget_goes_to_the_lead_first():
     session = SimulatedSession(World({"fast": 10, "late": 30}, 0.005), launches=3)
     assert not session.tune([variant(name) for name in ("fast", "slow", "late")]).stack

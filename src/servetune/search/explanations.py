@@ -54,14 +54,14 @@ class Explanations:
 def explain(scores: Floats, fixed: Floats, diffuse: Sequence[Diffuse], sparse: Sequence[Sparse]) -> Explanations:
     """`fixed` is the part of the scores' covariance that is known. The same scores give the same draws."""
     chance, chains = np.random.default_rng(0), int(np.clip(12_000 // max(1, len(scores)) ** 2, 2, MOST_CHAINS))
-    kernels = np.array([part.kernel for part in diffuse])
+    kernels = np.array([part.kernel.ravel() for part in diffuse])
     centres, spreads = np.log([part.median for part in diffuse]), np.array([part.spread for part in diffuse])
     logs = centres + 0.5 * spreads * chance.normal(size=(chains, len(diffuse)))
     picks = [np.zeros((chains, group.count), dtype=np.intp) for group in sparse]
     sizes = [np.zeros_like(each) for each in picks]
 
     def covariance(logs: Floats, known: Floats) -> Floats:
-        return np.asarray(known + np.tensordot(np.exp(2 * logs), kernels, 1))
+        return np.asarray(known + (np.exp(2 * logs) @ kernels).reshape(chains, *fixed.shape))
 
     def density(logs: Floats, known: Floats) -> Floats:
         prior: Floats = -0.5 * (((logs - centres) / spreads) ** 2).sum(axis=1)
@@ -97,18 +97,19 @@ def _pick_again(
     def add(slot: int, sign: int) -> None:
         column, variance = group.columns.T[picks[:, slot], :, None], sign * SIZES[sizes[:, slot], None, None]
         pulled = precision @ column
-        precision[...] -= variance / (1 + variance * (column.mT @ pulled)) * pulled * pulled.mT
+        precision[...] -= (variance / (1 + variance * (column.mT @ pulled)) * pulled) @ pulled.mT
+        counts[chains, sizes[:, slot]] += sign
 
-    shares = np.log(group.weights / group.weights.sum())
+    shares, chains = group.weights / group.weights.sum(), np.arange(len(picks))
+    counts = (sizes[:, :, None] == np.arange(len(SIZES))).sum(axis=1) + np.array(group.sizes)
     for slot in range(group.count):
         add(slot, -1)
-        others = (np.delete(sizes, slot, axis=1)[:, :, None] == np.arange(len(SIZES))).sum(axis=1)
         pulled = precision @ group.columns
-        shrunk = 1 + SIZES[:, None] * np.maximum(0, (pulled * group.columns).sum(axis=1))[:, None]
-        odds = 0.5 * (SIZES[:, None] * (scores @ pulled)[:, None] ** 2 / shrunk - np.log(shrunk)) + shares
-        odds = (odds + np.log(others + group.sizes)[:, :, None]).reshape(len(picks), -1)
-        totals = np.exp(odds - odds.max(axis=1, keepdims=True)).cumsum(axis=1)
-        drawn = (totals < totals[:, -1:] * chance.random((len(picks), 1))).sum(axis=1)
+        shrunk = 1 + SIZES[:, None] * np.maximum(0, np.einsum("cij,ij->cj", pulled, group.columns))[:, None]
+        fits = SIZES[:, None] / 2 * (scores @ pulled)[:, None] ** 2 / shrunk
+        odds = np.exp(fits - fits[:, -1:].max(axis=2, keepdims=True)) / np.sqrt(shrunk) * (counts[:, :, None] * shares)
+        totals = odds.reshape(len(picks), -1).cumsum(axis=1)
+        drawn = (totals >= totals[:, -1:] * chance.random((len(picks), 1))).argmax(axis=1)
         sizes[:, slot], picks[:, slot] = np.divmod(drawn, len(shares))
         add(slot, 1)
 

@@ -38,6 +38,8 @@ class ScoreModel:
         self.first = firsts[observations[-1].session] if observations else 0
         """The first observation of the latest session. Each has a level of its own, and means are relative to this."""
         self._scores -= [firsts[each.session] for each in observations]
+        self.spread = math.sqrt(((self._scores**2).sum() + USUAL_SCALE**2) / max(len(rows), 1))
+        """How far the scores lie from the first."""
         shared = _same([each.prompts for each in observations]) + _same([each.host for each in observations])
         fixed = LEVEL**2 * _same([each.session for each in observations]) + SURROUNDINGS**2 * shared
         self._level = fixed[-1:].ravel()  # The next launch is taken to be like the last.
@@ -84,11 +86,10 @@ class ScoreModel:
     def _parts(self, pairs: NDArray[np.intp]) -> tuple[list[Diffuse], list[Sparse]]:
         rows, weights, count = self.seen, self._features.weights, len(self.seen)
         times, columns = np.arange(count), rows @ self._features.effects
-        scale = math.sqrt(((self._scores**2).sum() + USUAL_SCALE**2) / max(count, 1))
         diffuse = [
             Diffuse(np.eye(count), *NOISE),
-            Diffuse(columns * weights @ columns.T, scale * SMALL_EFFECTS[0], SMALL_EFFECTS[1]),
-            Diffuse(self._closeness(rows, rows), scale * ROUGHNESS[0], ROUGHNESS[1]),
+            Diffuse(columns * weights @ columns.T, self.spread * SMALL_EFFECTS[0], SMALL_EFFECTS[1]),
+            Diffuse(self._closeness(rows, rows), self.spread * ROUGHNESS[0], ROUGHNESS[1]),
             Diffuse(np.exp(-0.5 * (np.subtract.outer(times, times) / DRIFT_LAUNCHES) ** 2), *DRIFT),
         ]
         together = np.asarray(rows[:, pairs].all(axis=2), float)

@@ -1,5 +1,6 @@
 """How many screening launches a cycle makes, of which stacks, and how long their rounds are."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 
@@ -21,6 +22,10 @@ SAFE = 0.85
 """A step that is less likely to pass gets the last screening launch."""
 SHORT_PER_CHECK, MOST_CHECKS = 7, 4
 """After so many short rounds one is whole, until so many stacks have had both scores."""
+WORTH_A_CHECK = 6
+"""A later check is left out unless the cycle has room for so many short launches, since few could follow it."""
+FAR_APART, SMALL_SAVING = 5, 0.95
+"""Where scores lie so many times further apart than a short round's noise, this share of a launch is worth it."""
 LOSER, LEAST_ROUND_S = 1.3, 10
 """A screening round is cut at this multiple of the baseline's time, but no sooner than this."""
 
@@ -67,24 +72,35 @@ def sampled_stacks(state: State) -> list[Names]:
 
 
 def _screenings(state: State) -> int:
-    """How many more screening launches leave the pairs that the best step is expected to need."""
+    """How many more screening launches fit. With no step to confirm and no later phase, one pair is held."""
+    budget, short = state.budget, _is_short(state)
+    count = budget.screenings(_beside_pairs(state), short=short)
+    if count or state.ranking.step or spending.unreserved(state) < budget.affordable:
+        return count
+    return budget.screenings(room_for_pairs(state, ()) - budget.price(1), short=short)
+
+
+def _beside_pairs(state: State) -> int:
+    """The launches that leave the pairs that the best step is expected to need."""
     ranking, budget = state.ranking, state.budget
     needed = ranking.pairs_needed(ranking.space.stacked(ranking.step), state.kept) if ranking.step else USUAL_PAIRS
-    free, cycle = (
-        room_for_pairs(state, ranking.step),
-        [each for each in state.samples if int(each.id) > state.cycle_start],
-    )
-    spent = sum(budget.whole_launches(each) for each in cycle)
+    free = room_for_pairs(state, ranking.step)
+    spent = sum(budget.whole_launches(each) for each in state.samples if int(each.id) > state.cycle_start)
     # The more launches there are, the less one more teaches, and the more a spare pair is worth.
     pairs = min(needed + int(free + spent) // SPARE_PAIR_PER, max(USUAL_PAIRS, int((free + spent) * FOR_PAIRS / 2)))
-    return budget.screenings(free - budget.price(pairs), short=_is_short(state))
+    return free - budget.price(pairs)
 
 
 def _is_short(state: State) -> bool:
     """Short rounds are used where they save time, with a whole one now and then to check that they rank alike."""
-    short = state.ranking.short_rounds
+    budget, model, short = state.budget, state.ranking.model, state.ranking.short_rounds
+    if short.mislead or short.checks < 2 or not (budget.bound_by_time and budget.short_minutes):
+        return False
     due = short.checks < min(MOST_CHECKS, 2 + sum(each.short for each in state.samples) // SHORT_PER_CHECK)
-    return state.budget.short_rounds_pay and not short.mislead and not due
+    if due and budget.screenings(_beside_pairs(state), short=True) >= WORTH_A_CHECK:
+        return False
+    far_apart = model.spread > FAR_APART * math.sqrt(model.noise**2 + short.variance)
+    return budget.short_rounds_pay or (far_apart and budget.short_minutes < SMALL_SAVING * (budget.launch_minutes or 0))
 
 
 def _round_size(state: State) -> dict[str, object]:
