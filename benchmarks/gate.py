@@ -33,11 +33,14 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=200)
     parser.add_argument("--requests", type=int, default=Workload().requests, help="in a round")
+    parser.add_argument("--first-seed", type=int, default=1000, help="the gate was tuned on lower ones")
+    parser.add_argument("--baselines", nargs="+", choices=BASELINES, default=BASELINES)
     options = parser.parse_args()
-    runs, requests = range(options.runs), options.requests
+    runs, requests = range(options.first_seed, options.first_seed + options.runs), options.requests
     print("| Baseline | Honest and refused | Corrupt and passed |\n|---|--:|--:|")
     with ProcessPoolExecutor(2) as pool:
-        for name, baseline in BASELINES.items():
+        for name in options.baselines:
+            baseline = BASELINES[name]
             honest = sum(pool.map(partial(refused, baseline, {}, requests), runs))
             corrupt = len(runs) - sum(pool.map(partial(refused, baseline, {"corrupts": 0.2}, requests), runs))
             print(f"| {name} | {honest} of {len(runs)} | {corrupt} of {len(runs)} |", flush=True)

@@ -21,7 +21,7 @@ NEAR_TIE = 1.0
 """Where the baseline is steady, replies may part where its logprobs of the two tokens are this close."""
 TEXT_AGREEMENT = 0.6
 """Without logprobs, the share of the baseline's agreement with itself that the short probes' words must reach."""
-CHANCE = 0.001
+CHANCE = 0.002
 """A count of differences fails if an honest server would reach it less often than this."""
 HARMLESS_RATE = 0.005
 """How often a harmless flag may cause a difference that the baseline never shows."""
