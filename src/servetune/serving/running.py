@@ -1,5 +1,6 @@
 """Starts a layout on fresh ports, makes sure that it is ours, and stops it whatever happens."""
 
+import errno
 import os
 import re
 import shutil
@@ -131,7 +132,7 @@ def serving(
         url = stack.enter_context(host.reach(part.port))
         http = stack.enter_context(httpx.Client(base_url=url, headers=headers, trust_env=False, verify=False))
         http.auth = key
-        url += _await_health(clock, started, http, part, commands)
+        url += _await_health(host, clock, started, http, part, commands)
         http.base_url = httpx.URL(url)
         return RunningServer(host, clock, started, part, folder / f"{part.name}.log", url, key.find(), http)
 
@@ -185,7 +186,12 @@ def served_model(server: RunningServer, commands: CommandBuilder, names: Sequenc
 
 
 def _await_health(
-    clock: Clock, launch: StartedProcesses, http: httpx.Client, part: LayoutProcess, commands: CommandBuilder
+    host: Host,
+    clock: Clock,
+    launch: StartedProcesses,
+    http: httpx.Client,
+    part: LayoutProcess,
+    commands: CommandBuilder,
 ) -> str:
     """Returns the path prefix that the server answers under."""
     server, process = commands.spec.server, launch.processes[part.name]
@@ -194,7 +200,7 @@ def _await_health(
         clock.check()
         if ending := launch.ending("exited before it was healthy" if part.role == "server" else "exited at the start"):
             raise StartError(ending)
-        with suppress(httpx.TransportError):
+        try:
             at_root = http.get("/health", timeout=10).is_success
             text = " ".join([*given, *(word for line in process.command_lines() for word in line)])
             named = [server.path_prefix] if server.path_prefix else map("".join, _PREFIX.findall(text))
@@ -205,6 +211,10 @@ def _await_health(
                     raise StartError(f"port {part.port} is held by a process that this launch did not start")
                 if part.role or _has_its_workers(http, len(launch.processes) - 1):
                     return prefix
+        except httpx.TransportError as error:
+            # A tunnel accepts every connection, whether or not the server listens yet.
+            if host.remote and os.strerror(errno.ECONNREFUSED) in str(error):
+                raise HostError(f"{host.name} was lost: the tunnel's connection broke") from error
         time.sleep(min(0.25, 0.01 + waited / 20))
     who = launch.single_out(part.name)
     raise StartError(f"{who} was not healthy after {server.start_timeout_s:g} s (server.start_timeout_s)")
