@@ -1,7 +1,6 @@
 """The harness against honest kernels and cheats, in real processes. Each kernel is written once for numpy and torch."""
 
 import json
-import os
 import sys
 import textwrap
 
@@ -38,10 +37,8 @@ def library():
 
 
 @pytest.fixture
-def check(tmp_path, library):
-    python = sys.executable if library == "numpy" else os.environ.get("SERVETUNE_TEST_VLLM_PYTHON")
-    if not python:
-        pytest.skip("SERVETUNE_TEST_VLLM_PYTHON is not set")
+def check(tmp_path, library, request):
+    python = sys.executable if library == "numpy" else request.getfixturevalue("vllm_python")
 
     def run(candidate, reference=HONEST, *, inside="engine", python=python, timeout_s=240, **case):
         for tree, code in (("référence tree", reference), ("work tree", candidate)):

@@ -1,4 +1,4 @@
-"""The adapter against a real vLLM, whose interpreter SERVETUNE_TEST_VLLM_PYTHON names."""
+"""The adapter against a real vLLM."""
 
 import os
 import shlex
@@ -22,10 +22,8 @@ ENGINE = engine_named("vllm")
 
 
 @pytest.fixture
-def command():
-    if not (python := os.environ.get("SERVETUNE_TEST_VLLM_PYTHON")):
-        pytest.skip("SERVETUNE_TEST_VLLM_PYTHON names no interpreter that has vLLM")
-    return [word.replace("{model}", MODEL) for word in ENGINE.command(python)]
+def command(vllm_python):
+    return [word.replace("{model}", MODEL) for word in ENGINE.command(vllm_python)]
 
 
 def test_it_accepts_every_lever_and_alias(command):

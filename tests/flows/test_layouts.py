@@ -1,7 +1,6 @@
-"""Whole sessions on several processes. SERVETUNE_TEST_ROUTERS names a folder with sglang-router and vllm-router."""
+"""Whole sessions on several processes."""
 
 import difflib
-import os
 import random
 import subprocess
 import time
@@ -11,6 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from support import program
 from support.fake import FAKE_COMMAND, FAKE_ROUTER, FAKE_SERVER
 from support.project import row, wait_for
 from support.repositories import write
@@ -37,12 +37,10 @@ def test_replicas_are_kept_undivided_on_a_cpu_and_an_idle_one_is_found(project):
     assert not project.survivors()
 
 
-@pytest.mark.slow
+@pytest.mark.services
 @pytest.mark.timeout(1200)
-@pytest.mark.parametrize("router", ["sglang-router", "vllm-router"])
+@pytest.mark.parametrize("router", ["vllm-router", pytest.param("sglang-router", marks=pytest.mark.slow)])
 def test_real_llama_replicas_behind_a_real_router(project, llama, router):
-    if not (folder := os.environ.get("SERVETUNE_TEST_ROUTERS")):
-        pytest.skip("SERVETUNE_TEST_ROUTERS is not set")
     model, quantize = project.folder / "q8.gguf", llama.server.with_name("llama-quantize")
     subprocess.run([quantize, llama.model, model, "q8_0"], check=True, capture_output=True)
     command = [str(llama.server), "-m", "{model}", "--host", "127.0.0.1", "--port", "{port}", "--offline"]
@@ -53,7 +51,7 @@ def test_real_llama_replicas_behind_a_real_router(project, llama, router):
     report = project.write(
         "-t 1 -c 2048 --api-key sk-0123456789abcdef",
         server={"engine": "llama.cpp", "model": str(model), "command": command},
-        layout={"router": [str(Path(folder, router))]},
+        layout={"router": [program(router)]},
         workload={"requests": 8, "concurrency": 2, "output_tokens": 4},
         explore={"levers": "none", "variants": variants},
         budget={"launches": 6},
@@ -67,12 +65,12 @@ def test_real_llama_replicas_behind_a_real_router(project, llama, router):
     assert not project.survivors()
 
 
-def ours(process, program):
+def ours(process, name):
     """The processes beneath a servetune that run this program."""
     found = []
     for child in psutil.Process(process.pid).children(recursive=True):
         with suppress(psutil.Error):
-            found += [child] * any(word.endswith(program) for word in child.cmdline())
+            found += [child] * any(word.endswith(name) for word in child.cmdline())
     return found
 
 
@@ -85,8 +83,8 @@ def test_a_session_under_random_kills_scores_no_broken_launch_and_leaves_nothing
     process = project.start("run", project.spec, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
     wait_for(lambda: len(project.starts()) > 8, 240)  # A session without a baseline would end.
 
-    for program in chance.sample(["fake_server.py", "fake_router.py"] * 4, 8):
-        target = chance.choice(wait_for(lambda: ours(process, program), 240, 0.05))  # noqa: B023
+    for name in chance.sample(["fake_server.py", "fake_router.py"] * 4, 8):
+        target = chance.choice(wait_for(lambda: ours(process, name), 240, 0.05))  # noqa: B023
         time.sleep(chance.uniform(0, 0.6))
         launch = project.launches()[-1]
         with suppress(psutil.NoSuchProcess):

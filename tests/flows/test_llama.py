@@ -18,8 +18,9 @@ def quantized(llama, folder, scheme):
 
 
 @pytest.mark.slow
+@pytest.mark.timeout(3600)
 def test_the_gate_passes_a_q8_cache_and_other_batch_sizes_and_refuses_q2_weights(project, llama):
-    command = [str(llama.server), "--host", "127.0.0.1", "--port", "{port}", "--offline", "-t", "2"]
+    command = [str(llama.server), "--host", "127.0.0.1", "--port", "{port}", "--offline", "-t", "1"]
     harmless = {"q8 cache": "-ctk q8_0 -ctv q8_0", "small batches": "-b 32 -ub 16", "two slots": "-np 2"}
     report = project.write(
         f"-m {quantized(llama, project.folder, 'q8_0')}",

@@ -67,6 +67,16 @@ def test_the_sweep_compares_both_stacks_and_the_kept_one_is_tried_first_next_tim
     assert (later.kept, row(later, "fast").origin) == (["fast"], f"session {report.session}")
 
 
+@pytest.mark.slow
+def test_more_minutes_lift_the_limit_on_launches_and_prove_the_lead(project):
+    project.write(variants={"fast": "--speed 2", "slow": "--speed 0.5"}, budget={"launches": 3})
+    assert project.run().kept == []
+
+    resumed = json.loads(project.cli("resume", "--minutes", 10, "--json").stdout)
+
+    assert (resumed["kept"], resumed["status"]) == (["fast"], "complete")
+
+
 def test_a_finished_session_takes_more_launches_and_the_dry_run_knows_what_it_settled(project):
     project.write(variants={"fast": "--speed 2", "slow": "--speed 0.5"}, budget={"launches": 3})
     assert verdicts(project.run())["fast"] == "unconfirmed"

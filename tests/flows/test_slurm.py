@@ -12,7 +12,7 @@ from servetune.ledger.records.session import Progress
 from support.project import verdicts, wait_for
 from support.slurm import slurm  # noqa: F401
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.services, pytest.mark.timeout(900)]
 QUEUE_S = 8
 
 

@@ -1,7 +1,6 @@
 """examples/vllm-cpu as a whole session on real vLLM."""
 
 import json
-import os
 import shutil
 
 import pytest
@@ -12,13 +11,10 @@ from support.project import row
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(3600)]
 
 
-def test_the_example_goes_through_all_five_phases(project):
+def test_the_example_goes_through_all_five_phases(project, vllm_python):
     example = REPOSITORY / "examples" / "vllm-cpu"
-    python = os.environ.get("SERVETUNE_TEST_VLLM_PYTHON", str(example / ".venv/bin/python"))
-    if not os.access(python, os.X_OK):
-        pytest.skip("run examples/vllm-cpu/install.sh examples/vllm-cpu/.venv, or set SERVETUNE_TEST_VLLM_PYTHON")
     shutil.copytree(example, project.folder, dirs_exist_ok=True, ignore=shutil.ignore_patterns(".*"))
-    project.spec.write_text(project.spec.read_text().replace('".venv/bin/python"', json.dumps(python)))
+    project.spec.write_text(project.spec.read_text().replace('".venv/bin/python"', json.dumps(vllm_python)))
 
     report = project.run()
 

@@ -10,9 +10,9 @@ from support.slurm import slurm, slurm_over_ssh  # noqa: F401
 
 FIXTURES = {"ssh": ["sshd"], "slurm": ["slurm", "slurm_over_ssh"], "image": ["dockerd", "docker_over_ssh"]}
 """The fixtures that put each kind of host through the contract suite. A kind that has none fails every test here."""
-MARKS = {"slurm": pytest.mark.slow}
+MARKS = {"slurm_over_ssh": pytest.mark.slow}
 SERVICES = [
-    pytest.param(name, marks=MARKS.get(key, pytest.mark.services)) for key in HOST_KINDS for name in FIXTURES[key]
+    pytest.param(name, marks=MARKS.get(name, pytest.mark.services)) for key in HOST_KINDS for name in FIXTURES[key]
 ]
 
 

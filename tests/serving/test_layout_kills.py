@@ -20,6 +20,7 @@ from servetune.serving.layouts import measured_layout
 from servetune.serving.running import serving
 from servetune.spec.model import Spec
 from support.fake import FAKE_COMMAND, FAKE_ROUTER
+from support.processes import left
 from support.project import wait_for
 
 
@@ -36,12 +37,6 @@ def own_launches(folder):
                     wait_for(running.check, every=0.05)
             except LaunchError as error:
                 print(error, flush=True)
-
-
-def left(folder, program=""):
-    everything = psutil.process_iter(["environ", "cmdline"])
-    ours = [each for each in everything if (each.info["environ"] or {}).get("KILL_TEST") == str(folder)]
-    return [each for each in ours if program in " ".join(each.info["cmdline"] or ())]
 
 
 @pytest.mark.slow

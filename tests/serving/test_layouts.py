@@ -1,6 +1,6 @@
 import os
 import subprocess
-from contextlib import closing
+from contextlib import closing, nullcontext
 from dataclasses import replace
 
 import httpx
@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from servetune.common.clock import Clock
-from servetune.common.errors import LaunchError, StartError
+from servetune.common.errors import HostError, LaunchError, StartError
 from servetune.common.secrets import Secrets
 from servetune.hosts import Command, LocalHost
 from servetune.ledger.records.session import Hardware
@@ -112,6 +112,14 @@ def test_a_worker_that_dies_unnoticed_is_named_and_nothing_is_left(tmp_path, hos
         launch()
     assert f":{layout[1].port}" in (tmp_path / "server.log").read_text()
     assert gone(workers)
+
+
+def test_a_tunnel_that_breaks_during_the_start_is_a_lost_host_at_once(tmp_path, host, monkeypatch):
+    layout, commands = planned(tmp_path, host, {}, **fake(tmp_path), start_timeout_s=30)
+    monkeypatch.setattr(host, "remote", True)
+    monkeypatch.setattr(host, "reach", lambda _: nullcontext(f"http://127.0.0.1:{host.free_port()}"))
+    with pytest.raises(HostError, match="tunnel"), serving(layout, commands, host, Clock(None, 0), tmp_path, None):
+        pass
 
 
 def test_a_router_that_does_not_start_is_named_with_its_log(tmp_path, host):

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -19,7 +20,9 @@ def sample(name):
 
 def program(name):
     """The path of a program that a test needs. CI installs them all, so there a missing one fails."""
-    found = shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin", "/sbin"]))
+    found = shutil.which(
+        name, path=os.pathsep.join([os.environ["PATH"], str(Path(sys.executable).parent), "/usr/sbin", "/sbin"])
+    )
     if found is None:
         (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{name} is not installed")
     return found

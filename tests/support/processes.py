@@ -28,3 +28,10 @@ def eventually(condition, timeout_s=30):
 def marked(mark):
     """The living processes that have this word among their arguments."""
     return [process for process in psutil.process_iter(["cmdline"]) if mark in (process.info["cmdline"] or ())]
+
+
+def left(folder, program=""):
+    """The processes of a program that have this folder as KILL_TEST."""
+    everything = psutil.process_iter(["environ", "cmdline"])
+    ours = [each for each in everything if (each.info["environ"] or {}).get("KILL_TEST") == str(folder)]
+    return [each for each in ours if program in " ".join(each.info["cmdline"] or ())]

@@ -166,6 +166,7 @@ class Vllm(PythonServer):
             return Change(env={"VLLM_TORCH_PROFILER_DIR": folder})
         config = {"profiler": "torch", "torch_profiler_dir": folder, "torch_profiler_record_shapes": True}
         config["torch_profiler_with_stack"] = True  # names the function that holds a chain of small operators
+        config["torch_profiler_dump_cuda_time_total"] = False  # vLLM's own summary takes minutes and gigabytes
         # A launch script splits its extra arguments at spaces.
         return Change(args=("--profiler-config", json.dumps(config, separators=(",", ":")).replace(" ", r"\u0020")))
 
