@@ -86,7 +86,8 @@ def main() -> None:
             metrics = {"kind": "generative", "slo": slo}
             loads, seconds = guidellm.run(spec.workload, 2000, profile, MOST_LOADS, metrics=metrics)
             held = [run for run in map(run_of, loads) if np.percentile(run.latencies_ms, 90) <= limit_ms]
-            best = max(((len(run.sent_s) - 1) / np.ptp(run.sent_s) for run in held), default=0)
+            spans = (np.max(run.sent_s + np.divide(run.latencies_ms, 1000)) - min(run.sent_s) for run in held)
+            best = max((len(run.sent_s) / span for run, span in zip(held, spans, strict=True)), default=0)
             print(f"guidellm's search by concurrency: {best:.2f} requests/s, in {len(loads)} loads and {seconds:.0f} s")
 
 

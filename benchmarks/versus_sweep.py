@@ -1,4 +1,4 @@
-"""servetune beside `vllm bench sweep serve`, on one grid for real llama.cpp. Each tool runs on its own defaults.
+"""servetune beside `vllm bench sweep serve`, on one grid for real llama.cpp. Both get as many starts as it has rows.
 
 Usage: versus_sweep.py VLLM, where VLLM is the `vllm` command of an environment that also has pandas.
 Both picks are then measured again, in fresh pairs, by a loop that is neither tool.
@@ -31,8 +31,9 @@ from servetune.spec.workload import Workload
 from servetune.verdicts.estimates import Estimate
 from support.project import Project, wait_for
 
-GRID = {"--flash-attn": ["on", "off"], "--cache-type-k": ["f16", "q8_0"], "--ubatch-size": ["128", "512"]}
-WORKLOAD = Workload(requests=4, concurrency=2, input_tokens=192, output_tokens=16)
+GRID = {"--parallel": ["1", "4"], "--threads": ["1", "2"], "--flash-attn": ["on", "off"]}
+BASELINE = [word for flag, values in GRID.items() for word in (flag, values[0])]
+WORKLOAD = Workload(requests=8, concurrency=4, input_tokens=64, output_tokens=48)
 PAIRS = 8
 QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0.0.1", "HF_HUB_OFFLINE": "1"}
 
@@ -67,14 +68,16 @@ def theirs(vllm, serve, folder, host):
 
 def ours(serve, model, folder):
     project = Project(folder).write(
-        server={"engine": "llama.cpp", "model": model, "command": [*serve, "--port", "{port}"]},
+        server={"engine": "llama.cpp", "model": model, "command": [*serve, "--port", "{port}"], "args": BASELINE},
         workload=WORKLOAD.model_dump(exclude_defaults=True),
         explore={"levers": "none", "grid": GRID},
         quality={"tokens": 8},
-        budget={"keep_pct": None},
+        budget={"keep_pct": None, "launches": math.prod(map(len, GRID.values()))},
     )
     report = json.loads(project.cli("run", project.spec, "--json").stdout)
-    return [word for name in report["kept"] for word in name.split()], report["launches"], report["launches"]
+    print(f"servetune's own figure: {report['gain_pct']}%, {report['gain_interval_pct']}")
+    kept = [word for name in report["kept"] for word in name.split()]
+    return BASELINE + kept, report["launches"], report["launches"]
 
 
 def score(host, argv, seed, log):
@@ -118,7 +121,7 @@ def main(vllm):
             started = time.perf_counter()
             picks[name], launches, rounds = tune()
             seconds[name] = time.perf_counter() - started
-            pick = " ".join(picks[name]) or "the defaults"
+            pick = " ".join(picks[name])
             print(f"{name}: {seconds[name]:.0f} s, {launches} launches, {rounds} rounds; picks {pick}")
         ratios = []
         for seed in range(PAIRS):
