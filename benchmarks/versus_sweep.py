@@ -19,7 +19,6 @@ from contextlib import closing, suppress
 from pathlib import Path
 
 import httpx
-from huggingface_hub import snapshot_download
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
@@ -40,7 +39,7 @@ QUIET = {"VLLM_NO_USAGE_STATS": "1", "DO_NOT_TRACK": "1", "VLLM_HOST_IP": "127.0
 
 def theirs(vllm, serve, folder, host):
     """The combination with the best mean throughput, and how many rounds that took."""
-    tokenizer = snapshot_download(provision.MODEL, allow_patterns=["config.json", "tokenizer*.json"])
+    tokenizer = str(provision.checkpoint())
     combinations = [dict(zip(GRID, values, strict=True)) for values in itertools.product(*GRID.values())]
     (folder / "grid.json").write_text(json.dumps([{k[2:]: v for k, v in each.items()} for each in combinations]))
     port = str(host.free_port())

@@ -8,7 +8,6 @@ import sys
 import tomllib
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from servetune.cli.demo import provision
 from support import REPOSITORY, program
@@ -27,7 +26,7 @@ print(sum(city in reply(country)["text"] for country, city in known.items()) / l
 def test_llm_compressors_weights_are_served_by_vllm_and_gated(project, vllm_python):
     if not (tool := os.environ.get("SERVETUNE_TEST_LLM_COMPRESSOR")):
         pytest.skip("SERVETUNE_TEST_LLM_COMPRESSOR names no environment that has llmcompressor")
-    model = snapshot_download(provision.MODEL, allow_patterns=["*.json", "*.safetensors"])
+    model = str(provision.checkpoint())
     env = {"VLLM_CPU_KVCACHE_SPACE": "1"}
     (project.folder / "capitals.py").write_text(CAPITALS)
     report = project.write(

@@ -4,7 +4,6 @@ import json
 import subprocess
 
 import pytest
-from huggingface_hub import snapshot_download
 
 from servetune.cli.demo import provision
 from support import program
@@ -16,7 +15,7 @@ SMALL = "--dtype float32 --max-model-len 1024 --max-num-seqs 4"
 
 def session(folder, python, flags, **tables):
     """Measures the baseline and a broken variant of it. Returns the baseline's launch."""
-    model = snapshot_download(provision.MODEL, allow_patterns=["*.json", "*.safetensors"])
+    model = str(provision.checkpoint())
     env = {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind", "OMP_NUM_THREADS": "1"}
     project = Project(folder).write(
         f"{SMALL} {flags}",

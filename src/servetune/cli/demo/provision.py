@@ -10,6 +10,7 @@ from filelock import FileLock
 from servetune.common.errors import ServetuneError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_FILES = ("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
 _LLAMA_CPP = "llama.cpp ==9222 cpu*"  # pinned, since flags get renamed
 
 
@@ -52,16 +53,20 @@ def weights() -> Path:
             from servetune.cli.demo.convert import convert
 
             partial = target.with_suffix(".partial")
-            convert(_download(), partial)
+            convert(checkpoint(), partial)
             partial.rename(target)
     return target
 
 
-def _download() -> Path:
+def checkpoint() -> Path:
+    """A folder with SmolLM2 as it was published. Its files are fetched by name, since a mirror may not list them."""
     os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download
 
+    folder = _cache() / "smollm2-135m-instruct"
     try:
-        return Path(snapshot_download(MODEL, allow_patterns=["config.json", "tokenizer*.json", "model.safetensors"]))
+        for name in _FILES:
+            hf_hub_download(MODEL, name, local_dir=folder)
     except OSError as error:
         raise ServetuneError(f"could not download {MODEL}: {error}") from error
+    return folder
