@@ -7,11 +7,12 @@ import pytest
 
 from servetune.common.errors import BadInput
 from servetune.common.flags import parse_flags
-from servetune.engines import ENGINES, Installed, engine_named, engine_of_log, took_effect
+from servetune.engines import ENGINES, Installed, engine_named, engine_of_log
 from servetune.evidence.logs import RULES
 from servetune.hosts import Command, LocalHost
 from servetune.ledger.records.launches import Answer
 from servetune.ledger.records.readback import Settings
+from support.effects import took_effect
 from support.fake import fake_server
 
 every_engine = pytest.mark.parametrize("engine", ENGINES.values(), ids=ENGINES)

@@ -3,9 +3,10 @@ import sys
 
 import pytest
 
-from servetune.engines import engine_named, flag_changes, took_effect
+from servetune.engines import engine_named, flag_changes
 from servetune.ledger.records.launches import Answer
 from servetune.ledger.records.readback import Settings
+from support.effects import took_effect
 from support.engines import serving
 from support.fake import FAKE_COMMAND
 

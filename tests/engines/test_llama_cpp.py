@@ -6,12 +6,13 @@ from contextlib import closing
 
 import pytest
 
-from servetune.engines import Installed, engine_named, engine_of_log, took_effect
+from servetune.engines import Installed, engine_named, engine_of_log
 from servetune.engines.catalogue import catalogue
 from servetune.engines.readback import fetch
 from servetune.evidence.build import build_gap
 from servetune.hosts import Command, LocalHost
 from servetune.ledger.records.launches import Answer
+from support.effects import took_effect
 from support.engines import serving
 
 ENGINE = engine_named("llama.cpp")

@@ -8,9 +8,10 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 
 from servetune.common.errors import LaunchError
-from servetune.engines import Installed, engine_named, engine_of_log, profiled, took_effect
+from servetune.engines import Installed, engine_named, engine_of_log, profiled
 from servetune.engines.readback import CacheCounters
 from support import sample
+from support.effects import took_effect
 
 VLLM, SGLANG = engine_named("vllm"), engine_named("sglang")
 RADIX_OFF = "sglang_qwen35_radix_off.log"

@@ -10,11 +10,12 @@ import pytest
 
 from servetune.cli.demo.provision import MODEL
 from servetune.common.flags import parse_flags
-from servetune.engines import Installed, engine_named, engine_of_log, profiled, took_effect
+from servetune.engines import Installed, engine_named, engine_of_log, profiled
 from servetune.engines.catalogue import catalogue
 from servetune.engines.readback import fetch
 from servetune.hosts import Command, LocalHost
 from servetune.ledger.records.launches import Answer
+from support.effects import took_effect
 from support.engines import serving
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]

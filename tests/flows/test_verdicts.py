@@ -5,7 +5,9 @@ import sys
 import pytest
 
 from servetune.hosts import LocalHost
+from servetune.ledger.records.evidence import Evidence
 from servetune.ledger.records.launches import Requests
+from support.deployment import server_with
 from support.fake import fake_server
 from support.project import row, verdicts
 
@@ -141,3 +143,28 @@ def test_secrets_reach_the_server_and_no_file(project):
     assert b"sk-0123456789" not in stored
     assert b"hf_abcdefghij" not in stored
     assert '"${API_KEY:?' in report.command
+
+
+def test_each_flag_of_a_stack_is_read_back_under_its_own_candidate(project):
+    project.write(variants={"speed": "--speed 2", "boost": "--boost 2"}, budget={"launches": 8}).run()
+
+    both = next(launch for launch in project.launches() if len(launch.candidates) == 2)
+    assert {name: effect.reason for name, effect in both.own_effects.items()} == {
+        "speed": "--speed: the server does not report it",
+        "boost": "--boost: the server does not report it",
+    }
+
+
+def test_what_a_server_logs_as_it_is_stopped_is_no_evidence(project):
+    farewell = r'"Traceback (most recent call last):\nRuntimeError: stopped"'
+    (project.folder / "server.py").write_text(server_with('leave(flags, 0, "stopped")', f"leave(flags, 0, {farewell})"))
+    command = [sys.executable, "server.py", "--port", "{port}"]
+
+    project.write(server={"command": command}, budget={"launches": 1}).run()
+
+    assert (
+        "Traceback"
+        in (project.workspace.session_folder(project.ledger().session) / "launches/001/server.log").read_text()
+    )
+    states = {each.rule: each.state for each in project.ledger().get(Evidence, "kernel_agent").findings}
+    assert states["server.traceback"] == "not_detected"

@@ -237,6 +237,23 @@ def test_a_keep_that_was_not_seen_to_take_effect_is_doubted(workspace, change, s
     assert ("was not seen to take effect" in artifact_pages(summary)["report"][1]) is (answer != "yes")
 
 
+def test_a_kept_flag_is_not_doubted_for_another_in_its_stack(workspace):
+    written, unseen = Written(workspace), Effect(answer="unknown", reason="--b: the server does not report it")
+    written.launch("a", effect=unseen, own_effects={"a": Effect(answer="yes", reason="--a: read back"), "b": unseen})
+    summary = write_report(workspace, written.end(written.keep("a", change=Change(args=("--a",)))).ledger)
+
+    assert summary.report.candidates[0].took_effect == Effect(answer="yes", reason="--a: read back")
+
+
+def test_a_recipe_that_holds_a_program_is_shown_on_one_line(workspace):
+    written = Written(workspace)
+    written.launch("a")
+    change = Change(prepare=("python", "-c", "import sys\nprint(sys.argv)", "W8A8"))
+    summary = write_report(workspace, written.end(written.keep("a", change=change)).ledger)
+
+    assert summary.report.candidates[0].change == "from python -c <a script> W8A8"
+
+
 def test_a_drifting_baseline_is_doubted(workspace):
     written = Written(workspace)
     for score in (100, 110, 121):

@@ -106,6 +106,7 @@ def evidence_of(setup: Setup, state: State, name: str, *, with_trace: bool = Tru
         cache_hit_rate=last.main_round.metrics.cache_hit_rate,
         played=last.main_round,
         log=session.launch_folder(last.id) / "server.log",
+        log_size=last.log_size,
         # The roofline holds both rates to one set of weights.
         model="" if config.model else setup.commands.model_on(session.local, setup.tree(state, state.kept)),
         hardware=state.all(Conditions)[""].hardware,

@@ -190,6 +190,8 @@ class Launcher:
                     self._prove_patch(reads, server.command_lines())
                 if evaluated := self._needs_evaluation():
                     self._note(eval_score=client.evaluate())
+            if not server.workers[0].front.detached_log:
+                self._note(log_size=server.workers[0].log_size())
         if not profiling:
             self._check_tables(config)
         self._note(cause=None)
@@ -206,9 +208,9 @@ class Launcher:
     def _read_back(self, client: rounds.ServerClient, probed: Probed) -> Readback:
         server, scrub = client.server, self.session.secrets.scrub
         lines = server.command_lines()
-        settings, effect = client.read_back(self.launch.candidates)
+        settings, effect, own_effects = client.read_back(self.launch.candidates)
         self._note(engine_version=settings.version or self.launch.engine_version, effect=effect)
-        self._note(devices=client.devices(self.launch.candidates))
+        self._note(devices=client.devices(self.launch.candidates), own_effects=own_effects)
         if effect and effect.answer is Answer.NO:
             raise LaunchError(f"the change did not take effect: {effect.reason}")
         sealed = [[scrub(word) for word in Secrets().seal_words(line)] for line in lines]

@@ -9,7 +9,7 @@ from pathlib import Path
 from servetune.actions.context import Setup
 from servetune.candidates.variants import Config
 from servetune.common.errors import BadInput, LoadError
-from servetune.engines import all_flags, flag_changes, profiled, took_effect
+from servetune.engines import all_flags, flag_changes, flag_effects, profiled
 from servetune.engines.effect import combined
 from servetune.engines.readback import CacheCounters, metric_lines
 from servetune.engines.traffic import Counts, read_counts
@@ -53,14 +53,21 @@ class ServerClient:
     server: RunningServer
     endpoint: Endpoint
 
-    def read_back(self, stack: Names) -> tuple[Settings, Effect | None]:
-        """The first worker's settings, and whether the stack's flags took effect in all. None if it changes no flag."""
+    def read_back(self, stack: Names) -> tuple[Settings, Effect | None, dict[str, Effect]]:
+        """The first worker's settings, and whether flags took effect in all: the stack's, and each candidate's own."""
         engine, workers = self.setup.commands.engine, self.server.workers
         settings = [engine.settings(each.url, each.log_text(), each.api_key) for each in workers]
-        effects = list(filter(None, map(partial(self._effect_in, stack), workers, settings)))
-        return settings[0], combined(effects) if effects else None
+        found = [
+            effect for each in zip(workers, settings, strict=True) for effect in self._effects_in(stack, *each).items()
+        ]
+        own = {}
+        for member in self.state.stack(stack):
+            flags = engine.dialect.canonical([*member.change.args, *member.change.remove_args])
+            if effects := [effect for setting, effect in found if setting in flags]:
+                own[member.name] = combined(effects)
+        return settings[0], combined([effect for _, effect in found]) if found else None, own
 
-    def _effect_in(self, stack: Names, worker: RunningServer, settings: Settings) -> Effect | None:
+    def _effects_in(self, stack: Names, worker: RunningServer, settings: Settings) -> dict[str, Effect]:
         commands, secrets, script = self.setup.commands, self.setup.session.secrets, self.setup.commands.script
         dialect = commands.engine.dialect
         before, after = ([secrets.unseal(word) for word in self._config_of(worker, each).args] for each in ((), stack))
@@ -69,14 +76,16 @@ class ServerClient:
             unwanted = [name for member in self.state.stack(stack) for name in member.change.remove_args]
             before += dialect.without(unwanted, dialect.canonical([*before, *after]))
         if before == after:
-            return None
+            return {}
         changes, port = flag_changes(dialect, before, after), worker.front.port
         host, cwd = (self.server.host, self.server.host.path(script.root / script.cwd)) if script else (None, ".")
-        effect = took_effect(
+        effects = flag_effects(
             commands.engine, *changes, settings, worker.command_lines(), port=port, script_host=host, script_cwd=cwd
         )
-        where = f"{worker.front.name}: " if self.server.behind and effect.answer is Answer.NO else ""
-        return effect.model_copy(update={"reason": where + secrets.scrub(effect.reason)})
+        for setting, effect in effects.items():
+            where = f"{worker.front.name}: " if self.server.behind and effect.answer is Answer.NO else ""
+            effects[setting] = Effect(answer=effect.answer, reason=where + secrets.scrub(effect.reason))
+        return effects
 
     def devices(self, stack: Names) -> int:
         """How many devices the layout uses. With no accelerator, several processes count as the baseline did."""

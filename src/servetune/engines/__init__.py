@@ -10,7 +10,7 @@ from servetune.common.errors import BadInput
 from servetune.engines.base import Engine, Installed
 from servetune.engines.catalogue import levers, likeliest
 from servetune.engines.config_files import all_flags
-from servetune.engines.effect import flag_changes, took_effect
+from servetune.engines.effect import flag_changes, flag_effects
 from servetune.engines.facts import Facts
 from servetune.engines.fitting import too_many_devices, too_many_for_workers
 from servetune.engines.models import read_model

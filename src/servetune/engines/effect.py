@@ -24,7 +24,7 @@ def flag_changes(dialect: Dialect, before: Sequence[str], after: Sequence[str]) 
     return dialect.without(after, kept), dialect.without(before, new)
 
 
-def took_effect(
+def flag_effects(
     engine: Engine,
     added: Sequence[str],
     removed: Sequence[str],
@@ -34,8 +34,8 @@ def took_effect(
     port: int,
     script_host: Host | None = None,
     script_cwd: str = ".",
-) -> Effect:
-    """Whether the flags took effect: no if any did not, else unknown if any is unknown, else yes.
+) -> dict[str, Effect]:
+    """Whether the flags took effect, by the setting that each controls.
 
     `command_lines` are the process tree's, parents first. `script_host` is given when the flags travelled in the
     engine's EXTRA_*_ARGS variable, which a server might read for itself. Relative paths start at `script_cwd`.
@@ -48,9 +48,8 @@ def took_effect(
     removing = [flag for flag in parse_flags(dialect.without(removed, [flag.name for flag in adding])) if flag.name]
     # A later use of a setting overrides an earlier one, which is then not expected to show.
     adding = list({dialect.setting(flag.name): flag for flag in adding}.values())
-    effects = [_added(engine, flag, settings, argv, command_lines) for flag in adding]
-    effects += [_removed(engine, flag, settings, argv) for flag in removing]
-    return combined(effects)
+    effects = {dialect.setting(flag.name): _added(engine, flag, settings, argv, command_lines) for flag in adding}
+    return effects | {dialect.setting(flag.name): _removed(engine, flag, settings, argv) for flag in removing}
 
 
 def combined(effects: Sequence[Effect]) -> Effect:

@@ -25,6 +25,7 @@ def gather(
     cache_hit_rate: float | None = None,
     played: Round | None = None,
     log: Path | None = None,
+    log_size: int | None = None,
     model: str | None = None,
     hardware: Hardware | None = None,
     devices: int = 1,
@@ -51,7 +52,7 @@ def gather(
     with alone("jit_cache"):
         cached = read_cache(jit_cache, compiled_since) if jit_cache else None
     with alone("log"):
-        logged = read_log(log) if log else None
+        logged = read_log(log, log_size) if log else None
     with alone("roofline"):
         ceiling = roofline(model, hardware, devices, baseline_rate, final_rate) if model and hardware else None
     served = read_requests(requests, cache_hit_rate=cache_hit_rate)

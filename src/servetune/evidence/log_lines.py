@@ -16,8 +16,9 @@ _ZEROS = bytes.maketrans(b"123456789", b"000000000")
 class LogLines:
     """A log's lines as a terminal would show them, with each redrawn line as a line of its own."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, path: Path, size: int | None = None) -> None:
+        """With a size, only so many of its first bytes are read."""
+        self._path, self._size = path, size
         self._first: list[str] = []
         self._last: deque[str] = deque(maxlen=END_BLOCKS)
 
@@ -41,12 +42,20 @@ class LogLines:
     def whole_lines(self) -> Iterator[str]:
         """The text in blocks that end where a line does."""
         rest = ""
-        for block in blocks(self._path):
+        for block in self._blocks():
             text = _shortened(rest) + block
             whole, _, rest = (text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text).rpartition("\n")
             if whole:
                 yield whole
         yield rest
+
+    def _blocks(self) -> Iterator[str]:
+        left = self._size
+        for block in blocks(self._path):
+            if left is not None and (left := left - len(data := block.encode())) <= 0:
+                yield data[: len(data) + left].decode(errors="ignore")
+                return
+            yield block
 
 
 def _shortened(line: str) -> str:

@@ -76,8 +76,8 @@ class _Hits:
             self.shown.setdefault(re.sub(r"\b(?:0x\w+|\d+)\b", "", line), line.strip())
 
 
-def read_log(path: Path) -> LogReport:
-    log = LogLines(path)
+def read_log(path: Path, size: int | None = None) -> LogReport:
+    log = LogLines(path, size)
     hits = _search(log.distinct())
     engine = engine_of_log(text := log.ends())
     settings = engine.settings(None, text) if engine else Settings()

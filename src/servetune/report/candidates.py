@@ -3,7 +3,16 @@
 from collections.abc import Iterable, Mapping
 
 from servetune.common.records import Record
-from servetune.ledger.records.candidates import Candidate, CandidateVerdict, Kind, Overlap, Patch, PatchCheck, Verdict
+from servetune.ledger.records.candidates import (
+    Candidate,
+    CandidateVerdict,
+    Change,
+    Kind,
+    Overlap,
+    Patch,
+    PatchCheck,
+    Verdict,
+)
 from servetune.ledger.records.launches import Answer, Cause, Effect, Launch, Requests
 from servetune.ledger.records.session import Headline
 from servetune.ledger.store import SessionLedger
@@ -93,7 +102,7 @@ def candidate_rows(
             changes_numerics=candidate.changes_numerics,
             launches=entry.launches,
             overlaps_measured=checks[candidate.name].overlap if candidate.name in checks else None,
-            change=str(candidate.change),
+            change=_described(candidate.change),
             origin=candidate.origin,
             took_effect=_took_effect(candidate, launches.values()) if verdict is Verdict.KEPT else None,
             request_sampling=sampled.get(candidate.name),
@@ -113,6 +122,12 @@ def ranked(rows: Iterable[CandidateRow]) -> list[CandidateRow]:
     return sorted(rows, key=lambda row: (1.5 if row.refused_winner else _RANKS[row.verdict], -(row.gain_pct or 0)))
 
 
+def _described(change: Change) -> str:
+    """On one line: a program that is written out in its recipe is left out."""
+    recipe = tuple("<a script>" if "\n" in word else word for word in change.prepare)
+    return str(change.model_copy(update={"prepare": recipe}))
+
+
 def _crashed(launch: Launch) -> bool:
     """A server that ran well without the change taking effect was stopped by us."""
     return launch.cause is Cause.SERVER and launch.started and "did not take effect" not in (launch.failure or "")
@@ -125,7 +140,7 @@ def _loss_pct(candidate: Candidate, launches: Iterable[Launch]) -> float | None:
 
 
 def _took_effect(candidate: Candidate, launches: Iterable[Launch]) -> Effect:
-    """A launch speaks for all its flags at once, so the one with the least company is asked."""
+    """Where a launch speaks only for its whole stack, the one with the least company is asked."""
     own = [each for each in launches if each.finished and candidate.name in each.candidates]
     own.sort(key=lambda each: len(each.candidates))
     if candidate.change.patch:
@@ -135,7 +150,9 @@ def _took_effect(candidate: Candidate, launches: Iterable[Launch]) -> Effect:
         return Effect(answer=answer, reason=proof.detail if proof else "no launch was watched for its files")
     change = candidate.change
     read_back = change.args or change.remove_args or change.layout or change.table
-    effects = [each.effect for each in own if each.effect and read_back]
+    effects = [each.own_effects[candidate.name] for each in own if candidate.name in each.own_effects]
+    if change.layout or change.table or not effects:
+        effects = [each.effect for each in own if each.effect and read_back]
     return effects[0] if effects else Effect(answer=Answer.UNKNOWN, reason="only flags are read back from a server")
 
 

@@ -259,7 +259,11 @@ class Launch(Order, LaunchStart):
     short_seconds: float | None = None
     """How far into the round that was."""
     devices: int | None = None
+    log_size: int | None = None
+    """The bytes in server.log before we stopped the server. What it logs as it is stopped is no evidence."""
     effect: Effect | None = None
+    own_effects: dict[str, Effect] = {}
+    """By candidate, the part of `effect` that is about its own flags."""
     traffic: Effect | None = None
     """Behind a router: whether every worker got requests, and the decoders their prompts from the transfer."""
     eval_score: float | None = None
