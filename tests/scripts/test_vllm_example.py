@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from servetune.cli.demo import provision
 from servetune.common.text import tail
 from servetune.hosts import LocalHost
 from servetune.serving.scripts import prepare_script, server_command
@@ -21,7 +22,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
 
 EXAMPLE = REPOSITORY / "examples" / "vllm-cpu"
 PYTHON = Path(os.environ.get("SERVETUNE_TEST_VLLM_PYTHON", EXAMPLE / ".venv/bin/python"))
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 NUMERICS = """
 import torch
 from vllm import _custom_ops as ops
@@ -55,11 +56,12 @@ def test_the_kernel_matches_the_original_and_leaves_other_inputs_to_it(source):
 
 
 def test_the_patched_script_serves_cached_tokens_through_the_kernel(source, tmp_path):
+    model = str(provision.checkpoint())
     prepared = prepare_script(EXAMPLE / "serve.sh", tmp_path / "copy", engine="vllm", agentic=True)
-    request = {"model": MODEL, "prompt": "Rome is in Italy. " * 60 + "\n\nThe capital of France is", "max_tokens": 4}
+    request = {"model": model, "prompt": "Rome is in Italy. " * 60 + "\n\nThe capital of France is", "max_tokens": 4}
     with closing(LocalHost()) as host:
         port, env = host.free_port(), {"PYTHON": str(PYTHON)}
-        launch = server_command(prepared, host, tmp_path, port=port, model=MODEL, env=env, source=str(source))
+        launch = server_command(prepared, host, tmp_path, port=port, model=model, env=env, source=str(source))
         server, replies = host.start(launch.command, tmp_path / "server.log"), []
         while len(replies) < 2:
             assert server.alive(), tail(tmp_path / "server.log", 40)
