@@ -74,6 +74,8 @@ def list_variants(setup: Setup, state: State, _: actions.ListVariants) -> None:
     variants = [*table_variants(setup, state), *variants]
     if schemes := unservable(state.spec, hardware):
         setup.session.warn(f"Not tried, since {hardware.arch or 'this host'} cannot serve them: {', '.join(schemes)}.")
+    for removal in proposing.removals_out_of_reach(setup.commands):
+        setup.session.warn(removal)
     if state.reference and (gap := briefing.slow_build(setup, state, state.reference)):
         setup.session.warn(as_sentence(gap))
     if warning := weak_gate(setup.session, state):

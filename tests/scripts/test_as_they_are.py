@@ -196,6 +196,17 @@ def test_what_no_change_can_reach_is_said_before_a_launch(commands_for, tmp_path
     assert "no flag can reach" in script_notes(commands_for("tmux new -d 'vllm serve m'").script)[1][0]
 
 
+def test_a_variant_that_would_remove_a_flag_of_the_script_is_warned_of(tmp_path, capsys):
+    spec = """server = { engine = "vllm", model = "m", script = "serve.sh", args = "--enable-lora" }
+explore = { levers = "none", grid = { --enforce-eager = false, --enable-lora = false } }"""
+    write(tmp_path, {"serve.sh": "vllm serve m --enforce_eager\n", "spec.toml": spec})
+
+    plan(tmp_path / "spec.toml", tmp_path / "workspace", json=True)
+
+    [warning] = json.loads(capsys.readouterr().out)["warnings"]
+    assert "cannot remove --enforce-eager, which the launch script sets" in warning
+
+
 def test_a_script_that_ends_before_its_engine_fails_the_launch(host, commands_for):
     commands = commands_for("exit 0\nvllm serve m")
 

@@ -35,6 +35,18 @@ def listed_variants(commands: CommandBuilder, hardware: Hardware | None = None) 
     return [*commands.spec.explore.candidates(), *scheme_variants(commands.spec, commands.program, hardware)]
 
 
+def removals_out_of_reach(commands: CommandBuilder) -> list[str]:
+    """A warning for each variant that would take out a flag of the launch script's own."""
+    dialect = commands.engine.dialect
+    own = dialect.canonical(commands.in_force(Config()).args)
+    return [
+        f"{variant.name} cannot remove {name}, which the launch script sets. Override it, or move it to server.args."
+        for variant in commands.spec.explore.candidates()
+        for name in variant.change.remove_args
+        if dialect.setting(name) in own
+    ]
+
+
 def variants_to_try(
     commands: CommandBuilder, baseline: Config, host: Host, hardware: Hardware, settings: Settings | None = None
 ) -> list[Candidate]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from servetune.actions.history import Prospect, earlier_sessions, latest_of_its_name
 from servetune.actions.inputs import check_inputs, listed_patches
 from servetune.actions.planning import first_plans
-from servetune.actions.proposing import listed_variants, variants_to_try
+from servetune.actions.proposing import listed_variants, removals_out_of_reach, variants_to_try
 from servetune.agents import preflight
 from servetune.candidates.variants import Identities
 from servetune.cli.output import say, say_json, say_table
@@ -60,9 +60,10 @@ def plan(path: Path, folder: Path, json: bool) -> None:
     for row in rows:
         row["plan"] = f"skip: the same as {row['same_as']}" if row["same_as"] else plans.get(str(row["name"]), "try")
     baseline = shlex.join([*([spec.server.script] if spec.server.script else commands.program), *config.args])
+    warnings = [*workload.warnings, *removals_out_of_reach(commands)]
     if json:
         summary: dict[str, object] = {"name": spec.name, "objective": spec.goal, "baseline": baseline}
-        summary |= {"candidates": rows, "warnings": workload.warnings, "forecast": asdict(outlook)}
+        summary |= {"candidates": rows, "warnings": warnings, "forecast": asdict(outlook)}
         say_json(summary | script_json(commands.script))
         return
     budget = [f"{limit:g} {unit}" for unit in ("minutes", "launches") if (limit := getattr(spec.budget, unit))]
@@ -72,7 +73,7 @@ def plan(path: Path, folder: Path, json: bool) -> None:
     say_script(commands.script)
     say(f"Budget: {' and '.join(budget) or 'no limit'}; a keep needs {spec.budget.keep_pct:g}%")
     say(outlook.sentence + (f" The plan assumes the model, hardware and build of {last.session}." if last else ""))
-    for warning in workload.warnings:
+    for warning in warnings:
         say(f"warning: {warning}", "yellow")
     say_table(("Candidate", "Kind", "Plan"), [(row["name"], row["kind"], row["plan"]) for row in rows])
     if spec.explore.levers != "none" and spec.server.engine != "custom":
