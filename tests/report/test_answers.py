@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from servetune.cli.reports import show
+from servetune.ledger.records.candidates import Verdict
 from servetune.ledger.records.launches import Metrics, Round
 from servetune.ledger.records.session import UNFINISHED, Estimates, Phase
 from servetune.ledger.workspace import Workspace
@@ -79,11 +80,27 @@ def test_each_figure_is_marked_as_proven_or_estimated_and_fits_its_verdict(mixed
 
 
 def test_the_page_says_plainly_why_each_other_candidate_was_not_kept(mixed):
-    text = pages(mixed)[0]
+    for text in pages(mixed):
+        assert text.count("Not kept: ") == 4
+        assert "--oom" in text and "it exited" in text
+        assert "servetune export written --to DIR" in text
 
-    assert text.count("Not kept: ") == 4
-    assert "did not start.--oom it exited" in text
-    assert "servetune export written --to DIR" in text
+
+@pytest.mark.parametrize(("gain", "warned"), [(3, True), (30, False)])
+def test_more_time_is_not_promised_to_settle_a_lead_that_is_too_small(tmp_path, gain, warned):
+    written = Written(Workspace(tmp_path))
+    written.rule("hope", "unconfirmed", gain, [written.launch("hope", score=100 + gain)])
+    written.entries.append(Estimates(noise_pct=3, detectable_pct=12))
+
+    for text in pages(write_report(written.workspace, written.end().ledger)):
+        assert ("expect it to need more time" in text) is warned
+
+
+@pytest.mark.parametrize(("ends", "said"), [((-28, -9), "is slower."), ((-5, 0.5), "gains too little, or nothing.")])
+def test_a_clear_loss_is_called_slower(mixed, ends, said):
+    row = mixed.kept[0].model_copy(update={"verdict": Verdict.NOT_BETTER, "gain_interval_pct": ends})
+
+    assert wording.not_kept(row) == f"Not kept: it {said}"
 
 
 def test_a_phase_that_was_cut_short_is_not_shown_as_failed(tmp_path):

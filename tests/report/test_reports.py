@@ -234,7 +234,8 @@ def test_a_keep_that_was_not_seen_to_take_effect_is_doubted(workspace, change, s
     summary = write_report(workspace, written.end(written.keep("a", change=change)).ledger)
 
     assert summary.report.candidates[0].took_effect.answer == answer
-    assert ("was not seen to take effect" in artifact_pages(summary)["report"][1]) is (answer != "yes")
+    for doubt in ("was not seen to take effect", "The server did not show that"):
+        assert (doubt in artifact_pages(summary)["report"][1]) is (answer != "yes")
 
 
 def test_a_kept_flag_is_not_doubted_for_another_in_its_stack(workspace):

@@ -148,6 +148,8 @@ def verdict(row: CandidateRow) -> str:
 
 def not_kept(row: CandidateRow) -> str:
     """Why, in words that need no glossary. Empty where its reason is plain enough."""
+    if verdict(row) == "not better" and row.gain_interval_pct and row.gain_interval_pct[1] < 0:
+        return "Not kept: it is slower."
     return _NOT_KEPT.get(verdict(row), "")
 
 
