@@ -50,7 +50,7 @@ def next_steps(report: Report) -> list[str]:
     advice = {
         "Give more time to what looked faster and is not proven": [r for r in rows if r.verdict is Verdict.UNCONFIRMED],
         "Mend what crashed, and run it again": [r for r in rows if r.crashed],
-        "Leave out what was faster but failed a gate, unless you can mend the cause": [r for r in rows if r.refused_winner],
+        "Mend or leave out what was faster but failed a gate": [r for r in rows if r.refused_winner],
         "Try the stack without what was never shown to matter": [r for r in rows if r.never_shown_to_matter],
     }
     steps += [f"{what}: {_some([row.name for row in own])}." for what, own in advice.items() if own]
