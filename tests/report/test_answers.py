@@ -80,9 +80,12 @@ def test_each_figure_is_marked_as_proven_or_estimated_and_fits_its_verdict(mixed
 
 
 def test_the_page_says_plainly_why_each_other_candidate_was_not_kept(mixed):
-    for text in pages(mixed):
+    html, markdown = pages(mixed)
+
+    assert "did not start.--oom it exited" in html
+    assert "did not start. In detail: it exited | --oom |" in markdown
+    for text in (html, markdown):
         assert text.count("Not kept: ") == 4
-        assert "--oom" in text and "it exited" in text
         assert "servetune export written --to DIR" in text
 
 

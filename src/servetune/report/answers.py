@@ -1,7 +1,6 @@
 """What a report leads with: how much faster, what to change, how sure, and what to do next."""
 
 from servetune.ledger.records.candidates import Verdict
-from servetune.ledger.records.launches import Answer
 from servetune.ledger.records.session import Status
 from servetune.report.candidates import ranked
 from servetune.report.summary import Report
@@ -29,7 +28,7 @@ def what_to_change(report: Report) -> str:
 
 def how_sure(report: Report) -> str:
     if report.kept:
-        unseen = [row.name for row in report.candidates if row.took_effect and row.took_effect.answer is not Answer.YES]
+        unseen = [row.name for row in report.candidates if row.effect_unseen]
         return (
             f"It is proven on fresh pairs of launches, with a 95% interval of {interval(report.gain_interval_pct)}. "
             "It passed every check that the session made of its answers."

@@ -73,6 +73,10 @@ class CandidateRow(Record):
         return self.verdict is Verdict.KEPT and self.shown_to_matter is False
 
     @property
+    def effect_unseen(self) -> bool:
+        return self.took_effect is not None and self.took_effect.answer is not Answer.YES
+
+    @property
     def refused_winner(self) -> bool:
         return self.verdict is Verdict.REFUSED and (self.gain_pct or 0) > 0
 

@@ -194,7 +194,7 @@ def doubts(summary: SessionSummary) -> list[str]:
             found.append(f"{row.name} was kept with the others, and was never shown to matter by itself.")
         if row.changes_numerics:
             found.append(f"{row.name} changes numerics, so check its answers on your own tasks too.")
-        if row.took_effect and row.took_effect.answer is not Answer.YES:
+        if row.took_effect and row.effect_unseen:
             found.append(f"{row.name} measured faster, but was not seen to take effect ({row.took_effect.reason}).")
     if leads := [row for row in summary.ranked if row.verdict is Verdict.UNCONFIRMED]:
         others = f" and {count(len(leads) - 1, 'other')}" if leads[1:] else ""
